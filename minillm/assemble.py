@@ -1,0 +1,130 @@
+"""From a model's name and the options to a running engine."""
+
+import dataclasses
+import logging
+import os
+from pathlib import Path
+
+from minillm.engine.engine import Engine
+from minillm.model.config import ModelConfig, read_config
+from minillm.model.decoder import Decoder
+from minillm.model.files import find_model
+from minillm.model.weights import RandomWeights, Weights
+from minillm.ops import Ops
+from minillm.ops.attention import Attention
+from minillm.ops.kv_cache import FP8
+from minillm.ops.output_cache import OutputCache
+from minillm.ops.table import triton_ops
+from minillm.ops.triton_support import why_no_triton
+from minillm.options import Options
+from minillm.runner.memory import make_caches, settle_limits
+from minillm.runner.rows import RequestRows
+from minillm.runner.runner import Runner
+from minillm.runner.step import Step
+from minillm.runner.stepper import Stepper
+from minillm.runner.transfer import running_on
+from minillm.speculation.draft_checkpoint import ResizedVocabulary, check_same_tokenizer
+from minillm.speculation.draft_model import DraftModel
+from minillm.speculation.lookup import PromptLookup
+from minillm.text.tokenizer import Tokenizer
+from minillm_kernels.card import card_of
+
+logger = logging.getLogger("minillm")
+CACHED_OUTPUT_ROWS = 512  # enough for any decode step of the default sizes
+
+
+class Toolkit:
+    """What will compute an engine's steps, decided from the options before weights are read."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.device = device = options.pick_device()
+        self.dtype = options.pick_dtype(device)
+        self.cache_dtype = self.dtype if options.kv_cache_dtype == "auto" else FP8
+        on_gpu = device.type == "cuda"
+
+        self.use_triton = options.kernels == "triton" or (options.kernels == "auto" and on_gpu)
+        if self.use_triton and (why := why_no_triton(device, self.dtype)):
+            if options.kernels == "triton":
+                raise ValueError(f"kernels='triton' cannot run here: {why}")
+            logger.warning(f"Using PyTorch's operations, which are slower: {why}")
+            self.use_triton = False
+        self.fp8_in_torch = self.cache_dtype == FP8 and not card_of(device).has_fp8
+
+        self.attention = Attention(options.attention_backend, allow_triton=self.use_triton)
+        needed = frozenset(["prefix", "fp8_cache"] if self.cache_dtype == FP8 else ["prefix"])
+        backend, declined = self.attention.choose(needed, device, self.dtype)
+        if on_gpu and self.use_triton and "triton" in declined:
+            logger.warning(f"Using PyTorch's attention, which is slower: {declined['triton']}")
+
+        # PyTorch's twins read values on the host, which a graph cannot do. A user's op may too.
+        can_capture = on_gpu and self.use_triton and backend == "triton"
+        asked = options.enforce_eager is False
+        self.use_graphs = can_capture and (asked or not (options.enforce_eager or options.ops))
+        if asked and on_gpu and not can_capture:
+            logger.warning("Running eagerly: graphs need Triton's kernels and its attention")
+
+    def make_ops(self) -> Ops:
+        kernels = triton_ops(fp8_in_torch=self.fp8_in_torch) if self.use_triton else {}
+        cache = OutputCache(CACHED_OUTPUT_ROWS) if self.options.cache_outputs else None
+        return Ops(self.attention, kernels, self.options.ops or {}, cache)
+
+    def load(self, folder: Path, config: ModelConfig, target: ModelConfig) -> Decoder:
+        source = RandomWeights if self.options.load_format == "dummy" else Weights
+        weights = source(folder, self.device, self.dtype)
+        if config.vocab_size != target.vocab_size:
+            weights = ResizedVocabulary(weights, config.vocab_size)
+            config = dataclasses.replace(config, vocab_size=target.vocab_size)
+        positions = self.options.max_model_len or target.max_positions
+        return Decoder(self.make_ops(), weights, config, positions)
+
+    def make_stepper(self, step: Step, widths: dict[int, int]) -> Stepper:
+        stepper = Stepper(step, widths)
+        if self.use_graphs:
+            stepper.capture_graphs()
+            stepper.warm_up()
+        return stepper
+
+
+def assemble(model: str | os.PathLike[str], options: Options) -> Engine:
+    toolkit, speculation = Toolkit(options), options.speculation()
+    wants_weights = options.load_format != "dummy"
+    folder = find_model(model, weights=wants_weights)
+    config = read_config(folder)
+    if (options.max_model_len or 0) > config.max_positions:
+        raise ValueError(
+            f"max_model_len={options.max_model_len}, but the model has only "
+            f"{config.max_positions} positions"
+        )
+    tokenizer = None if options.skip_tokenizer_init else Tokenizer(folder)
+    checkpoints = [(folder, config)]
+    if speculation and speculation.model:
+        draft_folder = find_model(speculation.model, weights=wants_weights)
+        draft_config = read_config(draft_folder)
+        check_same_tokenizer(folder, draft_folder, config.vocab_size, draft_config.vocab_size)
+        checkpoints.append((draft_folder, draft_config))
+
+    with running_on(toolkit.device):
+        models = [toolkit.load(*checkpoint, target=config) for checkpoint in checkpoints]
+        limits = settle_limits(options, models, toolkit.cache_dtype)
+        state = RequestRows(limits, config.vocab_size, toolkit.device)
+        steps = [
+            Step(
+                m, make_caches(m, limits, toolkit.cache_dtype), state, options.gather_before_matmul
+            )
+            for m in models
+        ]
+        widths, proposer = {1: limits.max_num_seqs}, options.proposer
+        if speculation:
+            drafting = min(speculation.disable_by_batch_size, limits.max_num_seqs)
+            widths.setdefault(speculation.num_speculative_tokens + 1, drafting)
+            if speculation.method == "ngram":
+                proposer = PromptLookup(
+                    speculation.prompt_lookup_max, speculation.prompt_lookup_min
+                )
+            elif speculation.method == "draft_model":
+                steps[1].drafts_only = True
+                stepper = toolkit.make_stepper(steps[1], {1: drafting, 2: drafting})
+                proposer = DraftModel(stepper, limits)
+        runner = Runner(toolkit.make_stepper(steps[0], widths))
+    return Engine(options, limits, runner, tokenizer, proposer)

@@ -1,0 +1,77 @@
+"""From sampled tokens to a result: stops, text and logprobs."""
+
+from minillm.engine.request import Request
+from minillm.outputs import RequestOutput, StepOutput, TopLogprobs
+from minillm.text.detokenizer import Detokenizer
+from minillm.text.stop_strings import StopStrings
+from minillm.text.tokenizer import Tokenizer
+
+
+class Completion:
+    """Follows one sample, and keeps its part of `result` up to date."""
+
+    def __init__(
+        self, request: Request, result: RequestOutput, tokenizer: Tokenizer | None, eos: set[int]
+    ) -> None:
+        params = request.params
+        self.request, self.result = request, result
+        self.output = result.outputs[request.index]
+        # From a token that ends the sample to its stop_reason.
+        self.stop_ids: dict[int, int | None] = {} if params.ignore_eos else dict.fromkeys(eos)
+        for token_id in params.stop_token_ids or ():
+            self.stop_ids.setdefault(token_id, token_id)
+        self.stop_strings = StopStrings(params.stop_strings)
+        self.tokenizer = tokenizer if params.detokenize else None
+        self.detokenizer: Detokenizer | None = None
+        if self.tokenizer:
+            skip = params.skip_special_tokens
+            self.detokenizer = Detokenizer(self.tokenizer, request.token_ids, skip)
+
+    def add_prompt_logprobs(self, positions: list[TopLogprobs]) -> None:
+        assert self.result.prompt_logprobs is not None
+        self.result.prompt_logprobs += self._with_text(positions)
+        if self.request.params.max_tokens == 0:
+            scored_all = len(self.result.prompt_logprobs) == self.request.prompt_len
+            self.output.finish_reason = "length" if scored_all else None
+
+    def add_tokens(self, token_ids: list[int], logprobs: list[TopLogprobs] | None) -> StepOutput:
+        """Take a step's tokens, up to the one that ends the sample."""
+        output, text = self.output, ""
+        for count, token_id in enumerate(token_ids, 1):
+            text += self._add_token(token_id)
+            if output.finish_reason:
+                token_ids = token_ids[:count]
+                break
+        output.text += text
+        if logprobs is not None and output.logprobs is not None:
+            logprobs = self._with_text(logprobs[: len(token_ids)])
+            output.logprobs += logprobs
+        request_id, reason = self.request.request_id, output.finish_reason
+        return StepOutput(request_id, output.index, token_ids, text, logprobs, reason, self.result)
+
+    def _add_token(self, token_id: int) -> str:
+        """Returns the text that is now safe to show."""
+        request, output = self.request, self.output
+        request.token_ids.append(token_id)
+        output.token_ids.append(token_id)
+        is_stop = token_id in self.stop_ids
+        if is_stop:
+            output.finish_reason, output.stop_reason = "stop", self.stop_ids[token_id]
+        elif len(request.token_ids) >= request.max_len:
+            output.finish_reason = "length"
+        if self.detokenizer is None:
+            return ""
+        text = "" if is_stop else self.detokenizer.add(token_id)
+        if output.finish_reason:
+            text += self.detokenizer.flush()
+        text, stop = self.stop_strings.scan(text, last=output.finish_reason is not None)
+        if stop is not None:
+            output.finish_reason, output.stop_reason = "stop", stop
+        return text
+
+    def _with_text(self, positions: list[TopLogprobs]) -> list[TopLogprobs]:
+        if self.tokenizer:
+            for position in positions:
+                for token_id, entry in position.items():
+                    entry.decoded_token = self.tokenizer.token_text(token_id)
+        return positions

@@ -1,0 +1,74 @@
+"""Finding a model's files, in a folder or on the Hugging Face hub."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from minillm.validation import refuse
+
+SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+WEIGHT_FILES = ["model*.safetensors"]
+
+
+def find_model(model: str | os.PathLike[str], *, weights: bool) -> Path:
+    """The folder that holds a model. A hub name is downloaded first, once, with a progress bar."""
+    if not isinstance(model, str | os.PathLike) or not os.fspath(model):
+        refuse("model", "a Hugging Face name or a folder", model)
+    name = os.fspath(model)
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return folder
+    if folder.exists():
+        raise ValueError(f"{name} is a file; give the folder that holds config.json")
+    if isinstance(model, os.PathLike) or name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise FileNotFoundError(f"there is no folder {name}")
+    return download(name, weights)
+
+
+def download(name: str, weights: bool) -> Path:
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(name, "config.json")
+        if isinstance(config, str) and is_complete(Path(config).parent, weights):
+            return Path(config).parent  # starts at once, and with no network
+        patterns = SMALL_FILES + (WEIGHT_FILES if weights else [])
+        return Path(snapshot_download(name, allow_patterns=patterns))
+    except Exception as error:  # the hub's own errors, and those of its HTTP library
+        reason = str(error).strip().partition("\n")[0]
+        raise FileNotFoundError(
+            f"{name!r} is not a folder, and could not be fetched from Hugging Face. Check the "
+            f"name, the network and, for a gated model, your login. The hub's client said: {reason}"
+        ) from error
+
+
+def is_complete(folder: Path, weights: bool) -> bool:
+    """Whether an earlier download, perhaps interrupted or by another library, got all we need."""
+    needed = [folder / "tokenizer.json", folder / "tokenizer_config.json"]
+    if weights:
+        needed += [folder / "generation_config.json", *weight_files(folder)]
+    return all(path.exists() for path in needed)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files that should hold the weights, whether or not they exist."""
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists() or not index.exists():
+        return [single]
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not shards:
+        raise ValueError(f"{index} has no weight_map")
+    return [folder / name for name in sorted(set(shards.values()))]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())  # from bytes, json copes with a byte-order mark
+    except FileNotFoundError:
+        raise FileNotFoundError(f"{path.parent} has no {path.name}") from None
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} does not hold a JSON object")
+    return content

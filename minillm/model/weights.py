@@ -1,0 +1,77 @@
+"""Where the decoder's tensors come from: safetensors files, or a random generator."""
+
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from minillm.model.files import weight_files
+
+
+class Weights:
+    """A checkpoint. The decoder takes tensors by name, and `finish` checks that none is left."""
+
+    def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
+        self.folder, self.device, self.dtype = folder, device, dtype
+        self.untaken: dict[str, Path] = {}
+        for path in weight_files(folder):
+            if not path.exists():
+                raise FileNotFoundError(f"{folder} has no {path.name}{other_formats(folder)}")
+            try:
+                with safe_open(path, framework="pt") as file:
+                    self.untaken |= dict.fromkeys(file.keys(), path)
+            except SafetensorError as error:
+                raise ValueError(f"{path} is truncated or damaged: {error}") from None
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        if name not in self.untaken:
+            raise ValueError(f"the checkpoint in {self.folder} is missing the weight {name}")
+        tensor = self._read(name)
+        if tensor.shape != shape:
+            raise ValueError(
+                f"{name} has shape {tuple(tensor.shape)}, but config.json implies {shape}"
+            )
+        if not tensor.is_floating_point() or tensor.element_size() < 2:
+            raise ValueError(f"{name} is {tensor.dtype}: minillm does not run quantised weights")
+        return tensor.to(self.device, self.dtype, copy=True)  # a copy lets the file be unmapped
+
+    def take_scale(self, name: str) -> float:
+        """A scale for the FP8 cache, which few checkpoints have."""
+        return float(self._read(name)) if name in self.untaken else 1.0
+
+    def check_tied(self, name: str, twin: Tensor) -> None:
+        """Some checkpoints store a tied matrix twice, which is fine if the two agree."""
+        if name in self.untaken and not torch.equal(self.take(name, *twin.shape), twin):
+            raise ValueError(f"tie_word_embeddings is set, but {name} differs from the embeddings")
+
+    def finish(self) -> None:
+        # Older checkpoints store RoPE's frequencies, which follow from the config.
+        left = sorted(name for name in self.untaken if not name.endswith("rotary_emb.inv_freq"))
+        if left:
+            raise ValueError(
+                f"the checkpoint in {self.folder} has {len(left)} left-over weights that its "
+                f"config.json has no place for: {', '.join(left[:4])}"
+            )
+
+    def _read(self, name: str) -> Tensor:
+        with safe_open(self.untaken.pop(name), framework="pt") as file:
+            return file.get_tensor(name)
+
+
+class RandomWeights(Weights):
+    """For measuring speed with no download. Not zeros, on which a GPU runs too fast."""
+
+    def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
+        self.folder, self.device, self.dtype = folder, device, dtype
+        self.untaken = {}
+        self.generator = torch.Generator(device).manual_seed(0)
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        tensor = torch.empty(shape, device=self.device, dtype=self.dtype)
+        return tensor.normal_(1.0 if "norm" in name else 0.0, 0.02, generator=self.generator)
+
+
+def other_formats(folder: Path) -> str:
+    found = [kind for kind in ("*.bin", "*.gguf", "*.pth") if any(folder.glob(kind))]
+    return f". It has {found[0]} files, but minillm reads only safetensors" if found else ""

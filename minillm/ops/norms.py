@@ -1,0 +1,51 @@
+"""RMSNorm (Zhang and Sennrich, 2019), alone and after the residual add."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from minillm_kernels.shapes import check_norm, check_residual
+
+
+def rms_norm(
+    x: Tensor,  # [..., width]
+    weight: Tensor,  # [width]
+    eps: float,
+    *,
+    gemma: bool = False,
+    var_hidden_size: int | None = None,  # take the variance over only this many leading features
+    out: Tensor | None = None,
+) -> Tensor:
+    check_norm(x, weight, var_hidden_size, out)
+    wide = x.float()  # not a copy if x is float32 already, so never change it in place
+    measured = wide if var_hidden_size is None else wide[..., :var_hidden_size]
+    variance = (measured * measured).mean(-1, keepdim=True)
+    normed = wide * variance.add_(eps).rsqrt_()
+    if gemma:  # scale in float32, then round
+        normed = normed * (1 + weight.float())
+        return normed.to(x.dtype) if out is None else out.copy_(normed)
+    return torch.mul(normed.to(x.dtype), weight, out=out)  # round, then scale
+
+
+def add_rms_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    eps: float,
+    *,
+    residual_alpha: float = 1.0,
+    out: tuple[Tensor, Tensor] | None = None,
+    norm: Callable[..., Tensor] = rms_norm,
+    **form: Any,  # the options of rms_norm
+) -> tuple[Tensor, Tensor]:
+    """The norm of `x + residual_alpha * residual`, and that sum, which is rounded first."""
+    check_residual(x, residual, out and out[1])
+    if residual_alpha != 1:
+        residual = residual_alpha * residual.float()
+    if out is None:
+        total = (x + residual).to(x.dtype)
+        return norm(total, weight, eps, **form), total
+    total = torch.add(x, residual, out=out[1])
+    return norm(total, weight, eps, out=out[0], **form), total

@@ -1,0 +1,55 @@
+"""Output caching: operations write into buffers that are kept, and so allocate none."""
+
+from collections.abc import Callable, Iterator
+from itertools import cycle
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class OutputCache:
+    """The rule: a result lives until its operation has been called twice more at that width.
+
+    Each operation and width has two buffers of `max_rows` rows, used in turn. They are made once
+    and never grow or move, so memory is bounded and a CUDA graph may hold their addresses.
+    An input of more rows gets a fresh output, whose cost is small beside the work on it.
+    """
+
+    def __init__(self, max_rows: int) -> None:
+        self.max_rows = max_rows
+        self.buffers: dict[tuple[Any, ...], Tensor] = {}
+        self._turns: dict[tuple[Any, ...], Iterator[int]] = {}
+        self._views: dict[tuple[Any, ...], tuple[Iterator[int], tuple[Tensor, ...]]] = {}
+
+    def take(self, name: str, shape: tuple[int, ...], like: Tensor) -> Tensor | None:
+        """Where the next result of `name` goes, or None if it is too large to keep."""
+        if len(shape) < 2 or shape[0] > self.max_rows:
+            return None
+        key = (name, shape, like.dtype, like.device)
+        if key not in self._views:  # slicing costs as much as allocating, so keep the slices too
+            width = (name, shape[1:], like.dtype, like.device)
+            if width not in self.buffers:
+                self.buffers[width] = like.new_empty(2, self.max_rows, *shape[1:])
+                self._turns[width] = cycle((0, 1))
+            self._views[key] = self._turns[width], self.buffers[width][:, : shape[0]].unbind()
+        turn, views = self._views[key]
+        return views[next(turn)]
+
+    def wrap(self, name: str, op: Callable[..., Any]) -> Callable[..., Any]:
+        """`op`, one of the norms or gated activations, with its `out` argument supplied."""
+
+        def cached(x: Tensor, *args: Any, **options: Any) -> Any:
+            shape: tuple[int, ...] = x.shape
+            if name.endswith("_and_mul"):
+                shape = torch.Size((*shape[:-1], shape[-1] // 2))
+            out: Any = self.take(name, shape, x)
+            if name == "add_rms_norm" and out is not None:
+                out = out, self.take("residual", shape, x)
+            return op(x, *args, out=out, **options)
+
+        return cached
+
+    @property
+    def num_bytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self.buffers.values())

@@ -1,0 +1,130 @@
+"""The options of `LLM(...)`, checked before anything is loaded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from difflib import get_close_matches
+from typing import Any
+
+import torch
+
+from minillm.engine.block_pool import BlockPool
+from minillm.engine.scheduler import Scheduler
+from minillm.ops import OP_NAMES
+from minillm.ops.attention.dispatch import BACKEND_NAMES
+from minillm.speculation.config import SpeculativeConfig
+from minillm.speculation.proposer import Proposer
+from minillm.validation import check_bool, check_choice, check_int, check_number, refuse
+
+DTYPES = {
+    "float32": torch.float32,
+    "float": torch.float32,
+    "float16": torch.float16,
+    "half": torch.float16,
+    "bfloat16": torch.bfloat16,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """docs/api.md explains each. None means that it is chosen for the device or the model."""
+
+    device: str | torch.device = "auto"
+    dtype: str | torch.dtype = "auto"
+    seed: int | None = 0
+    load_format: str = "auto"
+    skip_tokenizer_init: bool = False
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    block_size: int = 16
+    num_gpu_blocks_override: int | None = None
+    gpu_memory_utilization: float = 0.9
+    kv_cache_dtype: str = "auto"
+    enable_prefix_caching: bool = True
+    enforce_eager: bool | None = None
+    async_scheduling: bool | None = None
+    speculative_config: Mapping[str, Any] | None = None
+    attention_backend: str = "auto"
+    kernels: str = "auto"
+    gather_before_matmul: bool = True
+    cache_outputs: bool = True
+    ops: Mapping[str, Callable[..., Any]] | None = None
+    scheduler_cls: type[Scheduler] = Scheduler
+    block_pool_cls: type[BlockPool] = BlockPool
+    proposer: Proposer | None = None
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Options:
+        known = [field.name for field in fields(cls)]
+        for name in sorted(given.keys() - known):
+            close = get_close_matches(name, known, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"It has: {', '.join(known)}"
+            raise TypeError(f"minillm has no option {name!r}. {hint}")
+        return cls(**given)
+
+    def __post_init__(self) -> None:
+        for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens"):
+            check_int(name, getattr(self, name), 1, optional=True)
+        check_int("num_gpu_blocks_override", self.num_gpu_blocks_override, 1, optional=True)
+        check_int("seed", self.seed, optional=True)
+        check_int("block_size", self.block_size, 1)
+        if self.block_size & (self.block_size - 1):
+            refuse("block_size", "a power of two", self.block_size)
+        check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, open_low=True)
+        for name in ("skip_tokenizer_init", "enable_prefix_caching"):
+            check_bool(name, getattr(self, name))
+        for name in ("gather_before_matmul", "cache_outputs"):
+            check_bool(name, getattr(self, name))
+        for name in ("enforce_eager", "async_scheduling"):
+            check_bool(name, getattr(self, name), optional=True)
+        if self.dtype not in DTYPES.values():
+            check_choice("dtype", self.dtype, ["auto", *DTYPES])
+        check_choice("load_format", self.load_format, ["auto", "safetensors", "dummy"])
+        check_choice("kv_cache_dtype", self.kv_cache_dtype, ["auto", "fp8", "fp8_e4m3"])
+        check_choice("attention_backend", self.attention_backend, ["auto", *BACKEND_NAMES])
+        check_choice("kernels", self.kernels, ["auto", "torch", "triton"])
+        self._check_swapped_parts()
+        self.speculation()
+
+    def _check_swapped_parts(self) -> None:
+        if not isinstance(self.ops, Mapping | None):
+            refuse("ops", "a dict from an operation's name to a function", self.ops)
+        for name, function in (self.ops or {}).items():
+            check_choice("each name in ops", name, OP_NAMES)
+            if not callable(function):
+                refuse(f"ops[{name!r}]", "a function", function)
+        if "attention" in (self.ops or {}) and self.attention_backend != "auto":
+            raise ValueError("give either ops['attention'] or attention_backend, not both")
+        for name, base in (("scheduler_cls", Scheduler), ("block_pool_cls", BlockPool)):
+            value = getattr(self, name)
+            if not (isinstance(value, type) and issubclass(value, base)):
+                refuse(name, f"a subclass of minillm.engine.{base.__name__}", value)
+        if not isinstance(self.proposer, Proposer | None):
+            refuse("proposer", "an instance of a minillm.speculation.Proposer", self.proposer)
+
+    def speculation(self) -> SpeculativeConfig | None:
+        if self.speculative_config is None and self.proposer is None:
+            return None
+        return SpeculativeConfig.parse(self.speculative_config, self.proposer is not None)
+
+    def pick_device(self) -> torch.device:
+        name = str(self.device)
+        if name == "auto":
+            name = "cuda" if torch.cuda.is_available() else "cpu"
+        if name == "cpu":
+            return torch.device("cpu")
+        kind, colon, index = name.partition(":")
+        if kind != "cuda" or (colon and not index.isdecimal()):
+            refuse("device", "'auto', 'cpu', 'cuda' or 'cuda:N'", self.device)
+        if int(index or 0) >= torch.cuda.device_count():
+            raise ValueError(f"device={name!r}, but PyTorch sees {torch.cuda.device_count()} GPUs")
+        return torch.device("cuda", int(index or torch.cuda.current_device()))
+
+    def pick_dtype(self, device: torch.device) -> torch.dtype:
+        if self.dtype != "auto":
+            return DTYPES[self.dtype] if isinstance(self.dtype, str) else self.dtype
+        if device.type == "cpu":
+            return torch.float32
+        return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16

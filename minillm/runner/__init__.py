@@ -1,0 +1,1 @@
+"""The device's side: request rows, the step function and CUDA graphs."""

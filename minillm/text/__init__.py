@@ -1,0 +1,1 @@
+"""Tokenising, chat templates, incremental decoding and stop strings."""

@@ -1,0 +1,24 @@
+"""Finding stop strings in text that arrives in pieces."""
+
+
+class StopStrings:
+    """Holds back any ending that could grow into a stop, so that what was shown stays true."""
+
+    def __init__(self, stops: list[str]) -> None:
+        self.stops = stops
+        self.held = ""
+
+    def scan(self, piece: str, last: bool) -> tuple[str, str | None]:
+        """Returns the text that is safe to show, and the stop that ends it, if any."""
+        if not self.stops:
+            return piece, None
+        text = self.held + piece
+        found = [(at + len(stop), at, stop) for stop in self.stops if (at := text.find(stop)) >= 0]
+        if found:
+            _, at, stop = min(found)  # the first to complete; of two that tie, the longer
+            return text[:at], stop
+        safe = len(text) if last else 0
+        while safe < len(text) and not any(stop.startswith(text[safe:]) for stop in self.stops):
+            safe += 1
+        self.held = text[safe:]
+        return text[:safe], None

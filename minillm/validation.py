@@ -1,0 +1,39 @@
+"""Checks on values that users pass. Each error names the field and shows the value."""
+
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any, NoReturn
+
+
+def refuse(name: str, wanted: str, value: object) -> NoReturn:
+    shown = repr(value)
+    if len(shown) > 80:
+        shown = shown[:77] + "..."
+    raise ValueError(f"{name} must be {wanted}, got {shown}")
+
+
+def check_int(name: str, value: Any, least: int | None = None, *, optional: bool = False) -> None:
+    if value is None and optional:
+        return
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        refuse(name, "an integer", value)
+    if least is not None and int(value) < least:
+        refuse(name, f"at least {least}", value)
+
+
+def check_number(name: str, value: Any, low: float, high: float, *, open_low: bool = False) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        refuse(name, "a number", value)
+    number: Any = value
+    if not low <= number <= high or (open_low and number == low):  # NaN fails the first test
+        refuse(name, f"in {'(' if open_low else '['}{low:g}, {high:g}]", value)
+
+
+def check_bool(name: str, value: Any, *, optional: bool = False) -> None:
+    if not isinstance(value, bool) and not (value is None and optional):
+        refuse(name, "True or False", value)
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        refuse(name, "one of " + ", ".join(map(repr, choices)), value)
