@@ -31,7 +31,11 @@ def run_transformers(model: Any, requests: Requests) -> None:
     width, new = max(len(prompt) for prompt, _ in requests), max(n for _, n in requests)
     ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt, _ in requests])
     output = model.generate(
-        ids, attention_mask=(ids != 0).long(), do_sample=False, max_new_tokens=new, min_new_tokens=new
+        ids,
+        attention_mask=(ids != 0).long(),
+        do_sample=False,
+        max_new_tokens=new,
+        min_new_tokens=new,
     )
     assert output.shape[1] == width + new
 
@@ -40,7 +44,9 @@ def main() -> None:
     rng, record = random.Random(0), Record("cpu")
     workloads = {
         "1 request": make_requests([(32, 96)]),
-        "16 requests": make_requests([(rng.randint(16, 256), rng.randint(8, 96)) for _ in range(16)]),
+        "16 requests": make_requests(
+            [(rng.randint(16, 256), rng.randint(8, 96)) for _ in range(16)]
+        ),
     }
     llm = LLM(DEFAULT_MODEL, device="cpu", enable_prefix_caching=False)  # repeats get no head start
     for requests in workloads.values():

@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-FORMAT_VERSION = 1
+from minillm.course.recorded import FORMAT_VERSION
+
 DATA = Path(__file__).parents[1] / "figures" / "data"
 
 

@@ -41,7 +41,7 @@ ENGINE_FLAGS: dict[str, dict[str, Any]] = {
     "num_gpu_blocks_override": {"type": int, "help": "blocks in the pool, on any device"},
     "gpu_memory_utilization": {"type": float, "help": "share of the free memory to use"},
     "kv_cache_dtype": {"help": "auto or fp8"},
-    "attention_backend": {"help": "auto, loop, padded or triton"},
+    "attention_backend": {"help": "auto, triton, batched, loop or padded"},
     "kernels": {"help": "auto, torch or triton"},
     "enable_prefix_caching": {**SWITCH, "help": "reuse the blocks of a repeated prefix"},
     "enforce_eager": {**SWITCH, "help": "use no CUDA graphs"},

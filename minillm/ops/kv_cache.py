@@ -29,7 +29,8 @@ def to_fp8(x: Tensor, scale: float) -> Tensor:
 def rope(x: Tensor, rotation: Tensor) -> Tensor:
     """Turn each pair (i, i + dim / 2) of x [tokens, heads, dim] by its position's angle."""
     cos, signed_sin = rotation.unbind()  # each [tokens, 1, dim], float32
-    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, dims=-1), signed_sin).to(x.dtype)
+    partners = x.roll(x.shape[-1] // 2, dims=-1)
+    return (x * cos).addcmul_(partners, signed_sin).type_as(x)
 
 
 def write_kv(key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:

@@ -21,12 +21,14 @@ def rms_norm(
     check_norm(x, weight, var_hidden_size, out)
     wide = x.float()  # not a copy if x is float32 already, so never change it in place
     measured = wide if var_hidden_size is None else wide[..., :var_hidden_size]
-    variance = (measured * measured).mean(-1, keepdim=True)
-    normed = wide * variance.add_(eps).rsqrt_()
+    # 1 / sqrt(mean(x * x) + eps), in the fewest calls: on a CPU, a decode step is bound by them.
+    length = torch.linalg.vector_norm(measured, dim=-1, keepdim=True)
+    factor = torch.full_like(length, eps).addcmul_(length, length, value=1 / measured.shape[-1])
+    normed = wide * factor.rsqrt_()
     if gemma:  # scale in float32, then round
         normed = normed * (1 + weight.float())
-        return normed.to(x.dtype) if out is None else out.copy_(normed)
-    return torch.mul(normed.to(x.dtype), weight, out=out)  # round, then scale
+        return normed.type_as(x) if out is None else out.copy_(normed)
+    return torch.mul(normed.type_as(x), weight, out=out)  # round, then scale
 
 
 def add_rms_norm(
@@ -45,7 +47,7 @@ def add_rms_norm(
     if residual_alpha != 1:
         residual = residual_alpha * residual.float()
     if out is None:
-        total = (x + residual).to(x.dtype)
+        total = (x + residual).type_as(x)
         return norm(total, weight, eps, **form), total
     total = torch.add(x, residual, out=out[1])
     return norm(total, weight, eps, out=out[0], **form), total

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from itertools import cycle
 from typing import Any
 
-import torch
 from torch import Tensor
 
 
@@ -27,24 +26,25 @@ class OutputCache:
         if len(shape) < 2 or shape[0] > self.max_rows:
             return None
         key = (name, shape, like.dtype, like.device)
-        if key not in self._views:  # slicing costs as much as allocating, so keep the slices too
+        if (entry := self._views.get(key)) is None:  # slicing costs as much as allocating
             width = (name, shape[1:], like.dtype, like.device)
             if width not in self.buffers:
                 self.buffers[width] = like.new_empty(2, self.max_rows, *shape[1:])
                 self._turns[width] = cycle((0, 1))
-            self._views[key] = self._turns[width], self.buffers[width][:, : shape[0]].unbind()
-        turn, views = self._views[key]
+            views = self.buffers[width][:, : shape[0]].unbind()
+            entry = self._views[key] = self._turns[width], views
+        turn, views = entry
         return views[next(turn)]
 
     def wrap(self, name: str, op: Callable[..., Any]) -> Callable[..., Any]:
         """`op`, one of the norms or gated activations, with its `out` argument supplied."""
 
+        is_gate, has_residual = name.endswith("_and_mul"), name == "add_rms_norm"
+
         def cached(x: Tensor, *args: Any, **options: Any) -> Any:
-            shape: tuple[int, ...] = x.shape
-            if name.endswith("_and_mul"):
-                shape = torch.Size((*shape[:-1], shape[-1] // 2))
+            shape = (*x.shape[:-1], x.shape[-1] // 2) if is_gate else x.shape
             out: Any = self.take(name, shape, x)
-            if name == "add_rms_norm" and out is not None:
+            if has_residual and out is not None:
                 out = out, self.take("residual", shape, x)
             return op(x, *args, out=out, **options)
 

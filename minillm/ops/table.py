@@ -80,6 +80,6 @@ class Ops:
     def __getattr__(self, name: str) -> Op:  # reached only for a name that is not in the table
         raise AttributeError(f"there is no operation {name!r}")
 
-    def lay_out(self, weight: Tensor) -> Tensor:
+    def lay_out(self, weight: Tensor) -> Any:
         """A user's `linear` gets the plain matrix."""
         return linear.lay_out(weight) if self._own_linear else weight

@@ -1,4 +1,4 @@
-"""Attention: one interface, four backends, and a dispatcher that picks among them."""
+"""Attention: one interface, several backends, and a dispatcher that picks among them."""
 
 from minillm.ops.attention.dispatch import Attention
 from minillm.ops.attention.interface import AttentionSpec, Batch

@@ -1,6 +1,7 @@
 """What each backend supports, and the choice among them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from minillm.ops.attention.fused import fused_attention
 from minillm.ops.attention.interface import AttentionSpec, Batch
 from minillm.ops.attention.loop import loop_attention
-from minillm.ops.attention.padded import padded_attention
+from minillm.ops.attention.padded import one_call, padded_attention
 from minillm.ops.attention.paged import triton_attention
 from minillm.ops.kv_cache import FP8, KVCache
 from minillm.ops.triton_support import why_no_triton
@@ -25,18 +26,20 @@ class Backend(NamedTuple):
 # Every backend takes grouped heads, any scale and an FP8 output, so those are not listed.
 PAGED = frozenset({"prefix", "window", "fp8_cache"})
 UNPAGED = frozenset({"non_causal", "value_dim", "uncached_keys"})
+EVERYTHING = PAGED | UNPAGED | {"alibi"}
 BACKENDS = {
     "triton": Backend(triton_attention, PAGED),
     "fused": Backend(fused_attention, UNPAGED),
-    "padded": Backend(padded_attention, PAGED | UNPAGED | {"alibi"}),
-    "loop": Backend(loop_attention, PAGED | UNPAGED | {"alibi"}),
+    "batched": Backend(partial(padded_attention, attend=one_call), EVERYTHING),
+    "loop": Backend(loop_attention, EVERYTHING),
+    "padded": Backend(padded_attention, EVERYTHING),
 }
 BACKEND_NAMES = tuple(BACKENDS)
 MOST_PADDING = 4  # times the real scores; beyond it, a call per sequence is cheaper
 MOST_PADDED_KEYS = 2**16  # bounds the copy that padding makes
 
 
-def features_of(cache: KVCache, has_prefix: bool, spec: AttentionSpec) -> set[str]:
+def features_of(cache: KVCache, has_prefix: bool, spec: AttentionSpec) -> frozenset[str]:
     used = {
         "prefix": has_prefix,
         "window": spec.window is not None,
@@ -46,7 +49,7 @@ def features_of(cache: KVCache, has_prefix: bool, spec: AttentionSpec) -> set[st
         "uncached_keys": not spec.new_keys_cached,
         "alibi": spec.alibi_slopes is not None,
     }
-    return {name for name, is_used in used.items() if is_used}
+    return frozenset(name for name, is_used in used.items() if is_used)
 
 
 class Attention:
@@ -65,14 +68,15 @@ class Attention:
         batch: Batch,
         spec: AttentionSpec,
     ) -> Tensor:
-        features = frozenset(features_of(cache, batch.has_prefix, spec))
-        if (self, features) not in batch.memo:  # the layers of a step share the answer
-            batch.memo[self, features] = self.choose(features, query.device, query.dtype, batch)[0]
-        return BACKENDS[batch.memo[self, features]].attend(query, key, value, cache, batch, spec)
+        call = self, spec, cache.keys.dtype, cache.values.shape
+        if call not in batch.memo:  # the layers of a step share the answer
+            features = features_of(cache, batch.has_prefix, spec)
+            batch.memo[call] = BACKENDS[self.choose(features, query.device, query.dtype, batch)[0]]
+        return batch.memo[call].attend(query, key, value, cache, batch, spec)
 
     def explain(self, query: Tensor, cache: KVCache, batch: Batch, spec: AttentionSpec) -> str:
         """Which backend these arguments get, and why not those ahead of it."""
-        features = frozenset(features_of(cache, batch.has_prefix, spec))
+        features = features_of(cache, batch.has_prefix, spec)
         name, declined = self.choose(features, query.device, query.dtype, batch)
         return "; ".join([name, *(f"not {other}: {why}" for other, why in declined.items())])
 
@@ -101,11 +105,11 @@ class Attention:
             return "the engine runs PyTorch's kernels"
         if name == "triton" and device.type != "cuda":
             return "there is no GPU"
-        if name == "padded" and batch is not None:
+        if name == "batched" and batch is not None:
             keys = len(batch.seq_lens) * max(batch.seq_lens)
             real = sum(q * k for q, k in zip(batch.query_lens, batch.seq_lens, strict=True))
             if max(batch.query_lens) > max(batch.decode_width, 8):
-                return "long queries would make a large matrix of scores"
+                return "long queries would need a large mask"
             if keys > MOST_PADDED_KEYS or keys * max(batch.query_lens) > MOST_PADDING * real:
                 return "padding would cost more than it saves"
         return None

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,8 +20,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from minillm.ops.kv_cache import FP8, to_fp8
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class AttentionSpec:
+class AttentionSpec(NamedTuple):
     scale: float  # multiplies the scores: dim ** -0.5, times any extra factor
     causal: bool = True
     window: int | None = None  # a query sees keys less than this far away, its own included

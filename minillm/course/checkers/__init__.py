@@ -1,0 +1,1 @@
+"""The exercise checkers, a module for each lesson. Each raises Mistake, or returns."""

@@ -1,0 +1,36 @@
+"""Measurements from figures/data, for the plots that need hardware that the reader may lack."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from minillm.model.files import read_json
+
+FORMAT_VERSION = 1
+
+
+class Recorded(NamedTuple):
+    rows: list[dict[str, Any]]
+    hardware: str
+    command: str
+
+    @property
+    def label(self) -> str:
+        """For the figure, which has to say that the reader's machine did not make it."""
+        return f"recorded on {self.hardware}"
+
+    def where(self, **wanted: Any) -> list[dict[str, Any]]:
+        return [row for row in self.rows if all(row.get(k) == v for k, v in wanted.items())]
+
+
+def recorded(name: str) -> Recorded:
+    """Looks beside the package, as in a clone, and then from the working folder upwards."""
+    for root in (Path(__file__).parents[2], Path.cwd(), *Path.cwd().parents):
+        path = root / "figures" / "data" / f"{name}.json"
+        if path.exists():
+            content = read_json(path)
+            if content.get("version") != FORMAT_VERSION:
+                raise ValueError(
+                    f"{path} has version {content.get('version')}, not {FORMAT_VERSION}"
+                )
+            return Recorded(content["rows"], content["hardware"], content["command"])
+    raise FileNotFoundError(f"figures/data/{name}.json not found: run from a clone of minillm")

@@ -1,0 +1,42 @@
+import pytest
+import torch
+
+from minillm import LLM
+from minillm.cli import DEFAULT_MODEL
+from minillm.course import HAS_GPU, Reference, tiny_model  # turns on Triton's interpreter on a CPU
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "real" in item.fixturenames or "real_reference" in item.fixturenames:
+            item.add_marker("real_model")
+        if item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def reference():
+    return Reference(tiny_model())
+
+
+@pytest.fixture(scope="session")
+def real_reference():
+    return Reference(DEFAULT_MODEL)
+
+
+@pytest.fixture(scope="session")
+def _real():
+    with LLM(DEFAULT_MODEL, dtype="float32", max_model_len=2048, max_num_seqs=8) as llm:
+        yield llm
+
+
+@pytest.fixture
+def real(_real):
+    """SmolLM2-135M-Instruct in float32, with an empty prefix cache."""
+    _real.engine.reset()
+    return _real
