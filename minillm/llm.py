@@ -60,7 +60,7 @@ class LLM:
         results: dict[int, RequestOutput] = {}
         with (
             closing(self._run(batch, sampling_params)) as outputs,
-            progress_bar(total=len(batch), unit="prompt", disable=not use_tqdm, delay=0.2) as bar,
+            progress_bar(total=len(batch), unit="prompt", disable=not use_tqdm) as bar,
         ):
             num_tokens = 0
             for output in outputs:

@@ -9,7 +9,8 @@ from tqdm import tqdm
 
 def progress_bar(items: Iterable[Any] | None = None, **options: Any) -> tqdm:
     """Plain text, so a notebook needs no widgets. There it avoids stderr, which shows in red."""
-    if "ipykernel" in sys.modules:
+    ipython = sys.modules.get("IPython")
+    if ipython and hasattr(ipython.get_ipython(), "kernel"):
         return tqdm(items, file=sys.stdout, ncols=88, **options)
     # A log file would get a line for every redraw, so it gets few.
     interval = 0.1 if sys.stderr.isatty() else 10

@@ -129,7 +129,8 @@ def merge_kernel(
     """Grid: (KV head, row, sequence). Averages the splits' outputs by their total weights."""
     kv_head, row, seq = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     token = tl.load(starts_ptr + seq) + row // GROUP
-    is_real = token < tl.load(starts_ptr + seq + 1)
+    if token >= tl.load(starts_ptr + seq + 1):
+        return
     each, dims = tl.arange(0, MAX_SPLITS), tl.arange(0, DIM_PAD)
     parts = ((seq * KV_HEADS + kv_head) * ROWS + row) * splits + each
     log_totals = tl.load(log_totals_ptr + parts, mask=each < splits, other=float("-inf"))
@@ -140,7 +141,7 @@ def merge_kernel(
     weights = tl.exp2(log_totals - tl.max(log_totals))
     output = tl.sum(outputs * weights[:, None], axis=0) / tl.sum(weights)
     head = (token.to(tl.int64) * KV_HEADS + kv_head) * GROUP + row % GROUP
-    store_scaled(out_ptr + head * DIM + dims, output, output_scale, is_real & (dims < DIM))
+    store_scaled(out_ptr + head * DIM + dims, output, output_scale, dims < DIM)
 
 
 @triton.jit

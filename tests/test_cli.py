@@ -1,0 +1,53 @@
+import io
+import re
+
+import pytest
+
+from minillm.cli import main
+from minillm.course import tiny_model
+from tests.helpers import complete, greedy, make_llm
+
+
+def run(capsys, command, *flags):
+    sizes = ["--dtype", "float32", "--max-num-seqs", "2", "--max-tokens", "10", "--ignore-eos"]
+    status = main([command, "--model", str(tiny_model()), "--temperature", "0", *sizes, *flags])
+    return status, *capsys.readouterr()
+
+
+def test_generate_prints_text_and_speed(capsys):
+    status, out, err = run(capsys, "generate", "one {0} %s", "two")
+    expected = [p + complete(make_llm(), p, greedy()).text for p in ("one {0} %s", "two")]
+    assert (status, out) == (0, "\n\n".join([*expected, ""]))
+    assert re.search(r"20 tokens in .* tokens/s", err)
+
+
+def test_speculation_flags_report_acceptance_and_change_no_text(capsys):
+    plain = run(capsys, "generate", "--chat", "hi")[1]
+    flags = ["generate", "--chat", "hi", "--num-speculative-tokens", "2"]
+    _, out, err = run(capsys, *flags, "--draft-model", str(tiny_model()))
+    assert out == plain and "6 of 6 draft tokens accepted (100%)" in err
+    _, out, err = run(capsys, *flags, "--prompt-lookup", "--prompt-lookup-min", "1")
+    assert out == plain and "draft tokens accepted" in err
+
+
+def test_chat_keeps_its_history_and_survives_a_full_context(capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"hi\n\n{'x' * 200}\nmore\n/clear\nhi\n"))
+    status, out, err = run(capsys, "chat", "--max-model-len", "128")
+    llm, messages = make_llm(), [{"role": "user", "content": "hi"}]
+    first = "".join(llm.stream(messages, greedy()))
+    messages += [{"role": "assistant", "content": first}, {"role": "user", "content": "more"}]
+    assert (status, out) == (0, f"{first}\n{''.join(llm.stream(messages, greedy()))}\n{first}\n")
+    assert "max_model_len=128" in err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--top-p", "2"], "top_p must be"),
+        (["--model", "./missing"], "no folder"),
+        (["--num-speculative-tokens", "2"], "--draft-model"),
+    ],
+)
+def test_bad_input_gives_one_line(capsys, flags, message):
+    status, out, err = run(capsys, "generate", "hi", *flags)
+    assert (status, out) == (2, "") and message in err and err.count("\n") == 1
