@@ -32,8 +32,9 @@ def schedule_chart(title: str, traces: Mapping[str, Trace], note: str = SOURCE) 
     handles: list[Any] = [
         Patch(label="prefill (so many tokens)", **LOOKS["prefill"]),
         Patch(label="decode", **LOOKS["decode"]),
-        Line2D([], [], label="waiting", **WAITING),
     ]
+    if any(map(has_waiting, traces.values())):
+        handles.append(Line2D([], [], label="waiting", **WAITING))
     if any(trace.num_preemptions for trace in traces.values()):
         handles.append(Line2D([], [], label="preempted", **PREEMPTED))
         handles.append(Patch(label="prefill again", **LOOKS["recompute"]))
@@ -48,6 +49,15 @@ def seat_chart(title: str, traces: Mapping[str, Trace], note: str = SOURCE) -> N
         draw_seats(ax, trace)
     labels = {"prefill": "prefill (of this request)", "decode": "decode", "idle": "idle seat"}
     legend(axes[-1], [Patch(label=label, **LOOKS[kind]) for kind, label in labels.items()])
+
+
+def has_waiting(trace: Trace) -> bool:
+    last = {span.name: step.began for step in trace.steps for span in step.spans}
+    return any(
+        job.arrival <= step.began <= last[name] and all(span.name != name for span in step.spans)
+        for name, job in trace.jobs.items()
+        for step in trace.steps
+    )
 
 
 def panels(title: str, traces: Mapping[str, Trace], heights: list[float], note: str) -> list[Axes]:
