@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import sys
+import warnings
 from typing import Any
 
 import torch
@@ -28,6 +29,8 @@ LESSON_CONTEXT = 1024  # a small pool, so that a lesson can hold several engines
 
 
 def prepare_process() -> None:
+    # With no notebook widgets, a download's progress bar is plain text, which is fine.
+    warnings.filterwarnings("ignore", message="IProgress not found")
     if not HAS_GPU and "triton" not in sys.modules:
         os.environ.setdefault("TRITON_INTERPRET", "1")
 
