@@ -65,7 +65,11 @@ class Toolkit:
             logger.warning("Running eagerly: graphs need Triton's kernels and its attention")
 
     def make_ops(self) -> Ops:
-        kernels = triton_ops(fp8_in_torch=self.fp8_in_torch) if self.use_triton else {}
+        kernels = {}
+        if (
+            self.use_triton
+        ):  # an eager step is bound by the host, which Triton's products would slow
+            kernels = triton_ops(fp8_in_torch=self.fp8_in_torch, matvec=self.use_graphs)
         cache = OutputCache(CACHED_OUTPUT_ROWS) if self.options.cache_outputs else None
         return Ops(self.attention, kernels, self.options.ops or {}, cache)
 
@@ -81,7 +85,7 @@ class Toolkit:
     def make_stepper(self, step: Step, widths: dict[int, int]) -> Stepper:
         stepper = Stepper(step, widths)
         if self.use_graphs:
-            stepper.capture_graphs()
+            stepper.capture_graphs(decode_only=step.drafts_only)
             stepper.warm_up()
         return stepper
 

@@ -14,7 +14,7 @@ TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2.5e-2}
 
 
 def op(implementation, name):
-    return (TORCH_OPS if implementation == "torch" else triton_ops(fp8_in_torch=False))[name]
+    return (TORCH_OPS if implementation == "torch" else triton_ops(matvec=True))[name]
 
 
 def randn(*shape, dtype=torch.float32):

@@ -13,6 +13,11 @@ class Tiles(NamedTuple):
     keys: int
     warps: int
     stages: int  # of software pipelining: later tiles load while this one is used
+    registers: int | None = None  # a cap for each thread, so that two programs fit side by side
+
+    @property
+    def launch_options(self) -> dict[str, int | None]:
+        return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
 
 
 def padded_rows(rows: int) -> int:
@@ -25,13 +30,15 @@ def vector_bytes(card: Card, dim: int, element_bytes: int) -> int:
 
 
 @cache
-def decode_tiles(card: Card, rows: int, dim: int, element_bytes: int) -> Tiles | None:
+def decode_tiles(
+    card: Card, rows: int, dim: int, element_bytes: int, cache_bytes: int
+) -> Tiles | None:
     vector = vector_bytes(card, dim, element_bytes)
     if padded_rows(rows) > max(16, min(64, card.shared_bytes // (4 * vector))):
         return None
     if element_bytes == 4 or card.capability < (8, 0):
         return Tiles(padded_rows(rows), 32 if vector <= 512 else 16, 4, 1)
-    return Tiles(padded_rows(rows), 64 if vector <= 256 else 32, 4, 3)
+    return Tiles(padded_rows(rows), (128 if vector <= 256 else 64) // cache_bytes, 4, 3)
 
 
 @cache
@@ -46,6 +53,6 @@ def prefill_tiles(card: Card, group: int, dim: int, element_bytes: int) -> Tiles
     return tiles._replace(rows=max(tiles.rows, padded_rows(group)))
 
 
-def num_splits(card: Card, programs: int) -> int:
+def num_splits(card: Card, programs: int, per_multiprocessor: int = 3) -> int:
     """Enough to give each multiprocessor a few programs. A graph fixes it, so lengths cannot."""
-    return max(1, min(MAX_SPLITS, 3 * card.multiprocessors // programs))
+    return max(1, min(MAX_SPLITS, per_multiprocessor * card.multiprocessors // programs))

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from minillm_kernels.norms import scale_by_weight
+from minillm_kernels.overlap import overlap_options, wait_for_inputs
 
 
 @triton.jit
@@ -39,7 +40,9 @@ def rope_and_cache_kernel(
     query_stride, key_stride, value_stride, eps, key_scale, value_scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     GEMMA: tl.constexpr, HEADS_PAD: tl.constexpr, KV_HEADS_PAD: tl.constexpr, PAIRS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    wait_for_inputs(OVERLAP)
     token, num_tokens = tl.program_id(0).to(tl.int64), tl.num_programs(0)
     HALF: tl.constexpr = DIM // 2
     pairs = tl.arange(0, PAIRS)[None, :]
@@ -104,5 +107,6 @@ def rope_and_cache(
         query.stride(0), key.stride(0), value.stride(0), eps, key_scale, value_scale,
         heads, kv_heads, dim, key_cache.shape[2],
         gemma, *(1 << (size - 1).bit_length() for size in (heads, kv_heads, dim // 2)),
+        **overlap_options(query),
     )  # fmt: skip
     return query_out, key_out

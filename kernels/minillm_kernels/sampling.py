@@ -9,39 +9,55 @@ INF = tl.constexpr(float("inf"))
 
 
 @triton.jit
-def weigh(
-    scores_ptr, vocab, pivot, best, temperature, COUNT: tl.constexpr, BLOCK: tl.constexpr
-):  # fmt: skip
-    """One pass over a row. Returns the weight of the scores from `pivot` up, the least of them,
-    and the greatest of the others. A score weighs 1 if COUNT, else its relative probability."""
-    weight = tl.zeros([BLOCK], tl.float32)
-    above, below = tl.full([BLOCK], INF, tl.float32), tl.full([BLOCK], -INF, tl.float32)
-    for start in tl.range(0, vocab, BLOCK, loop_unroll_factor=2):
-        token_ids = start + tl.arange(0, BLOCK)
-        x = tl.load(scores_ptr + token_ids, mask=token_ids < vocab, other=-INF)
-        kept = (x >= pivot) & (x > -INF)
-        if COUNT:
-            weight += kept.to(tl.float32)
-        else:
-            weight += tl.where(kept, tl.exp((x - best) / temperature), 0.0)
-        above = tl.minimum(above, tl.where(kept, x, INF))
-        below = tl.maximum(below, tl.where(kept, -INF, x))
+def tally(x, pivot, best, temperature, weight, above, below, COUNT: tl.constexpr):
+    """A score weighs 1 if COUNT, and otherwise its probability relative to the best."""
+    kept = (x >= pivot) & (x > -INF)
+    if COUNT:
+        weight += kept.to(tl.float32)
+    else:
+        weight += tl.where(kept, tl.exp((x - best) / temperature), 0.0)
+    return (
+        weight,
+        tl.minimum(above, tl.where(kept, x, INF)),
+        tl.maximum(below, tl.where(kept, -INF, x)),
+    )
+
+
+@triton.jit
+def weigh(row, pivot, best, temperature, COUNT: tl.constexpr):
+    """The weight of the scores from `pivot` up, the least of them, and the greatest of the rest.
+
+    Every score above `spill` is in `first` or `second`, so a high pivot needs no pass over memory.
+    """
+    scores_ptr, vocab, first, second, spill = row
+    weight = tl.zeros_like(first)
+    above, below = weight + INF, weight - INF
+    if pivot > spill:
+        below = tl.maximum(below, spill)
+        weight, above, below = tally(first, pivot, best, temperature, weight, above, below, COUNT)
+        weight, above, below = tally(second, pivot, best, temperature, weight, above, below, COUNT)
+    else:
+        for start in range(0, vocab, first.shape[0]):
+            token_ids = start + tl.arange(0, first.shape[0])
+            x = tl.load(scores_ptr + token_ids, mask=token_ids < vocab, other=-INF)
+            weight, above, below = tally(x, pivot, best, temperature, weight, above, below, COUNT)
     return tl.sum(weight), tl.min(above), tl.max(below)
 
 
 @triton.jit
-def bisect(
-    scores_ptr, vocab, low, best, goal, temperature, COUNT: tl.constexpr, BLOCK: tl.constexpr
-):  # fmt: skip
+def bisect(row, low, best, goal, temperature, COUNT: tl.constexpr):
     """The greatest score, from `low` up, at which the weight reaches `goal`.
 
-    Both ends snap to real scores, so they meet exactly, in some 15 passes.
+    Both ends snap to real scores, so they meet exactly, in some 15 rounds.
     """
+    _, _, first, second, spill = row
+    cheapest = tl.min(tl.where(second > spill, second, tl.where(first > spill, first, INF)))
     high = best
     while low < high:
         middle = 0.5 * low + 0.5 * high
+        middle = tl.where(cheapest <= high, tl.maximum(middle, cheapest), middle)
         pivot = tl.where(middle > low, middle, high)  # adjacent floats have no middle
-        weight, above, below = weigh(scores_ptr, vocab, pivot, best, temperature, COUNT, BLOCK)
+        weight, above, below = weigh(row, pivot, best, temperature, COUNT)
         low = tl.where(weight >= goal, above, low)
         high = tl.where(weight >= goal, high, below)
     return low
@@ -62,20 +78,25 @@ def cutoffs_kernel(
         tl.store(cutoffs_ptr + index, -INF)
         return
 
+    # One pass keeps the three best scores of each of BLOCK lanes, and the least.
     scores_ptr += index * scores_stride
-    most, least = tl.full([BLOCK], -INF, tl.float32), tl.full([BLOCK], INF, tl.float32)
-    for start in range(0, vocab, BLOCK):
+    first = tl.full([BLOCK], -INF, tl.float32)
+    second, third, least = first, first, -first
+    for start in tl.range(0, vocab, BLOCK, loop_unroll_factor=4):
         token_ids = start + tl.arange(0, BLOCK)
         x = tl.load(scores_ptr + token_ids, mask=token_ids < vocab, other=-INF)
-        most, least = tl.maximum(most, x), tl.minimum(least, tl.where(x > -INF, x, INF))
-    best, cutoff = tl.max(most), tl.min(least)
+        third = tl.maximum(third, tl.minimum(second, x))
+        second = tl.maximum(second, tl.minimum(first, x))
+        first, least = tl.maximum(first, x), tl.minimum(least, tl.where(x > -INF, x, INF))
+    scores = scores_ptr, vocab, first, second, tl.max(third)
+    best, cutoff = tl.max(first), tl.min(least)
     if min_p > 0:
         cutoff = tl.maximum(cutoff, best + temperature * tl.log(min_p))
     if top_k > 0:
-        cutoff = bisect(scores_ptr, vocab, cutoff, best, top_k, temperature, True, BLOCK)
+        cutoff = bisect(scores, cutoff, best, top_k, temperature, True)
     if top_p < 1:
-        left, _, _ = weigh(scores_ptr, vocab, cutoff, best, temperature, False, BLOCK)
-        cutoff = bisect(scores_ptr, vocab, cutoff, best, top_p * left, temperature, False, BLOCK)
+        left, _, _ = weigh(scores, cutoff, best, temperature, False)
+        cutoff = bisect(scores, cutoff, best, top_p * left, temperature, False)
     tl.store(cutoffs_ptr + index, cutoff)
 
 

@@ -43,11 +43,12 @@ class Norm:
     def __call__(self, x: Tensor) -> Tensor:
         return self.ops.rms_norm(x, self.weight, self.eps, **self.form)
 
-    def add(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Add x to the residual stream. Returns the normalised sum, and the sum."""
-        if residual is None:
-            return self(x), x
-        return self.ops.add_rms_norm(x, residual, self.weight, self.eps, **self.form)
+    def into(
+        self, linear: Linear, x: Tensor, residual: Tensor | None, gate: str | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """gate(linear(norm(x + residual))), and that sum."""
+        matrix = linear.weight, linear.bias
+        return self.ops.norm_linear(x, residual, self.weight, self.eps, *matrix, gate, **self.form)
 
 
 class Layer:
@@ -64,7 +65,7 @@ class Layer:
             return Norm(ops, weights, config, prefix + name, width)
 
         self.ops, self.form = ops, {"gemma": True} if config.gemma else {}
-        self.gate, self.eps, self.head_dim = getattr(ops, config.gate), config.norm_eps, dim
+        self.gate, self.eps, self.head_dim = config.gate, config.norm_eps, dim
         self.head_counts = [config.num_heads, config.num_kv_heads, config.num_kv_heads]
         self.layer_type = config.layer_types[index]
         window = config.window if self.layer_type == "sliding_attention" else None
@@ -92,8 +93,8 @@ class Layer:
         self, x: Tensor, residual: Tensor | None, rotation: Tensor, cache: KVCache, batch: Batch
     ) -> tuple[Tensor, Tensor]:
         """x and residual: [tokens, hidden]. Each add is left to the next norm, which fuses it."""
-        x, residual = self.attention_norm.add(x, residual)
-        heads = self.qkv(x).view(x.shape[0], -1, self.head_dim)
+        x, residual = self.attention_norm.into(self.qkv, x, residual)
+        heads = x.view(x.shape[0], -1, self.head_dim)
         query, key, value = heads.split_with_sizes(self.head_counts, dim=1)  # [tokens, heads, dim]
         query, key = self.ops.rope_and_cache(
             query, key, value, rotation, cache, batch.slots, self.qk_weights, self.eps, **self.form
@@ -102,8 +103,8 @@ class Layer:
         if self.after_attention:
             x = self.after_attention(x)
 
-        x, residual = self.mlp_norm.add(x, residual)
-        x = self.down(self.gate(self.gate_up(x)))
+        x, residual = self.mlp_norm.into(self.gate_up, x, residual, self.gate)
+        x = self.down(x)
         if self.after_mlp:
             x = self.after_mlp(x)
         return x, residual

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from minillm.ops import activations, kv_cache, linear, norms, penalties, sampling, tokens
+from minillm.ops.norm_linear import norm_linear
 from minillm.ops.output_cache import OutputCache
 
 Op = Callable[..., Any]
@@ -17,6 +18,7 @@ TORCH_OPS: Mapping[str, Op] = {
     "add_rms_norm": norms.add_rms_norm,
     "silu_and_mul": activations.silu_and_mul,
     "gelu_and_mul": activations.gelu_and_mul,
+    "norm_linear": norm_linear,
     "rope": kv_cache.rope,
     "write_kv": kv_cache.write_kv,
     "rope_and_cache": kv_cache.rope_and_cache,
@@ -32,12 +34,19 @@ OP_NAMES = (*TORCH_OPS, "attention")
 FUSIONS = {
     "add_rms_norm": {"norm": "rms_norm"},
     "rope_and_cache": {"norm": "rms_norm", "rope": "rope", "write_kv": "write_kv"},
+    "norm_linear": {
+        "norm": "rms_norm",
+        "add_norm": "add_rms_norm",
+        "linear": "linear",
+        "silu": "silu_and_mul",
+        "gelu": "gelu_and_mul",
+    },
 }
 CACHED_OPS = ("rms_norm", "add_rms_norm", "silu_and_mul", "gelu_and_mul")
 
 
-def triton_ops(*, fp8_in_torch: bool) -> dict[str, Op]:
-    """Products stay with cuBLAS, and `rope` and `write_kv` exist only fused."""
+def triton_ops(*, fp8_in_torch: bool = False, matvec: bool = False) -> dict[str, Op]:
+    """`rope` and `write_kv` exist only fused. Products stay with cuBLAS unless `matvec`."""
     from minillm_kernels import activations, kv_cache, norms, penalties, sampling, tokens
 
     ops: dict[str, Op] = {
@@ -52,7 +61,19 @@ def triton_ops(*, fp8_in_torch: bool) -> dict[str, Op]:
         "find_cutoffs": sampling.find_cutoffs,
         "sample": sampling.sample,
     }
-    return ops if fp8_in_torch else ops | {"rope_and_cache": kv_cache.rope_and_cache}
+    if not fp8_in_torch:
+        ops["rope_and_cache"] = kv_cache.rope_and_cache
+    if matvec:
+        from minillm_kernels.matvec import linear, norm_linear
+
+        ops |= {"linear": linear, "norm_linear": norm_linear}
+    return ops
+
+
+def for_few_rows(kernel: Op, otherwise: Op) -> Op:
+    from minillm_kernels.matvec import suits
+
+    return lambda x, *args, **options: (kernel if suits(x) else otherwise)(x, *args, **options)
 
 
 class Ops:
@@ -66,15 +87,18 @@ class Ops:
         output_cache: OutputCache | None,
     ) -> None:
         table = {**TORCH_OPS, "attention": attention, **kernels, **replaced}
-        theirs = set(replaced)
-        for name, parts in FUSIONS.items():
-            if name not in replaced and replaced.keys() & parts.values():
-                table[name] = partial(TORCH_OPS[name], **{k: table[op] for k, op in parts.items()})
-                theirs.add(name)
-        if output_cache is not None:
-            table |= {n: output_cache.wrap(n, table[n]) for n in CACHED_OPS if n not in theirs}
+        unfused = {name for name, parts in FUSIONS.items() if replaced.keys() & parts.values()}
+        if output_cache is not None:  # a user's function, alone or within ours, gets no `out`
+            ours = [name for name in CACHED_OPS if name not in replaced and name not in unfused]
+            table |= {name: output_cache.wrap(name, table[name]) for name in ours}
+        for name in [name for name in FUSIONS if name not in replaced]:
+            composed = partial(TORCH_OPS[name], **{k: table[op] for k, op in FUSIONS[name].items()})
+            if name in unfused or name not in (*kernels, *CACHED_OPS):
+                table[name] = composed
+            elif name == "norm_linear":
+                table[name] = for_few_rows(table[name], composed)
         self.output_cache = output_cache
-        self._own_linear = "linear" not in replaced
+        self._own_linear = not replaced.keys() & {"linear", "norm_linear"}
         vars(self).update(table)
 
     def __getattr__(self, name: str) -> Op:  # reached only for a name that is not in the table

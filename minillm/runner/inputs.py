@@ -14,7 +14,13 @@ Span = tuple[int, int, int, int]
 
 class GraphShape(NamedTuple):
     num_seqs: int
-    width: int  # tokens of each: 1, or more to verify drafts
+    width: int  # tokens that each may have: 1, or more to verify drafts
+    prefill_tokens: int = 0  # if not 0, the sequences may share so many tokens in any way instead
+    shares_prefix: bool = False
+
+    @property
+    def num_tokens(self) -> int:
+        return self.prefill_tokens or self.num_seqs * self.width
 
 
 class Indices(NamedTuple):
@@ -27,6 +33,7 @@ class Indices(NamedTuple):
     sampled: Tensor  # [logits rows]: which token each belongs to
     sampled_rows: Tensor  # [logits rows]: request rows
     sampled_positions: Tensor  # [logits rows]
+    shared_len: Tensor  # [1]: leading keys that all sequences have in the same blocks
 
 
 @dataclass
@@ -37,13 +44,18 @@ class StepInputs:
     seq_lens: list[int]
     num_decodes: int
     decode_width: int
+    shares_prefix: bool
 
     def unpack(self, packed: Tensor) -> Indices:
         return Indices(*(packed[section] for section in self.sections))
 
 
 def pack_inputs(
-    spans: list[Span], decode_width: int, spare_row: int, shape: GraphShape | None = None
+    spans: list[Span],
+    decode_width: int,
+    spare_row: int,
+    shape: GraphShape | None = None,
+    shared_len: int = 0,
 ) -> StepInputs:
     """Given a shape, pad to it with empty sequences and with tokens of the spare row."""
     if shape:
@@ -57,10 +69,10 @@ def pack_inputs(
     sampled = np.arange(logit_starts[-1]) + (query_starts - logit_starts)[1:].repeat(num_sampled)
 
     fields = [rows, ends, query_starts, logit_starts, token_rows, positions]
-    fields += [sampled, token_rows[sampled], positions[sampled]]
+    fields += [sampled, token_rows[sampled], positions[sampled], np.array([shared_len])]
     sizes = [len(field) for field in fields]
     if shape:
-        sizes[4:] = [shape.num_seqs * shape.width] * 5
+        sizes[4:9] = [shape.num_tokens] * 2 + [shape.num_seqs * shape.width] * 3
     sections, offset = [], 0
     for size in sizes:
         sections.append(slice(offset, offset + size))
@@ -72,4 +84,9 @@ def pack_inputs(
 
     query_lens = counts.tolist()
     num_decodes = next((i for i, n in enumerate(query_lens) if n > decode_width), len(spans))
-    return StepInputs(packed, sections, query_lens, ends.tolist(), num_decodes, decode_width)
+    if shape and shape.prefill_tokens:  # a graph cannot know where the decodes end
+        num_decodes = 0
+    shares = shape.shares_prefix if shape else shared_len > 0
+    return StepInputs(
+        packed, sections, query_lens, ends.tolist(), num_decodes, decode_width, shares
+    )

@@ -14,6 +14,7 @@ from torch import Tensor
 from minillm.engine import Chunk, Plan
 from minillm.outputs import TopLogprobs
 from minillm.runner.logprobs import ROWS_AT_ONCE, Scores, read_scores, score
+from minillm.runner.shared_prefix import shared_prefix_len
 from minillm.runner.step import StepResult
 from minillm.runner.stepper import Stepper
 from minillm.runner.transfer import download, running_on, upload
@@ -71,7 +72,8 @@ class Runner:
         # Decodes first, and of those the longest first, so that none is left running alone.
         widest = max(self.stepper.widths)
         chunks = sorted(plan.chunks, key=lambda c: -c.end if c.end - c.start <= widest else 0)
-        result = self.stepper.run([(c.request.row, c.start, c.end, len(c.sampled)) for c in chunks])
+        spans = [(c.request.row, c.start, c.end, len(c.sampled)) for c in chunks]
+        result = self.stepper.run(spans, shared_prefix_len(plan, self.state.block_size))
 
         needed = sum([len(chunk.sampled) + len(chunk.scored) for chunk in chunks])
         self.lm_head_rows += needed if self.step.gather_before_matmul else plan.num_tokens

@@ -73,4 +73,5 @@ class Step:
             slots=slots,
             num_decodes=inputs.num_decodes,
             decode_width=inputs.decode_width,
+            shared_len=at.shared_len if inputs.shares_prefix else None,
         )

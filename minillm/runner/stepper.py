@@ -3,38 +3,56 @@
 from minillm.progress import progress_bar
 from minillm.runner.graphs import Graph, batch_sizes, capture
 from minillm.runner.inputs import GraphShape, Span, pack_inputs
+from minillm.runner.shared_prefix import FEWEST_SEQS
 from minillm.runner.step import Step, StepResult
 from minillm.runner.transfer import upload
+
+# A short prefill is bound by launches too. A longer one keeps the device busy without a graph.
+PREFILL_SEQS, PREFILL_TOKENS = 32, (64, 128, 256, 512, 1024)
 
 
 class Stepper:
     def __init__(self, step: Step, widths: dict[int, int]) -> None:
         """`widths` maps each number of tokens that a decode may have to the largest such batch."""
         self.step, self.widths = step, widths
-        self.graphs: dict[GraphShape, Graph] = {}
+        self.graphs: dict[GraphShape, Graph] = {}  # the cheapest first
 
-    def capture_graphs(self) -> None:
+    def capture_graphs(self, decode_only: bool) -> None:
         shapes = [GraphShape(n, w) for w, most in self.widths.items() for n in batch_sizes(most)]
+        if not decode_only:
+            sizes = [size for size in batch_sizes(self.widths[1]) if size >= FEWEST_SEQS]
+            shapes += [GraphShape(size, 1, shares_prefix=True) for size in sizes]
+            shapes += [GraphShape(min(PREFILL_SEQS, self.widths[1]), 1, n) for n in PREFILL_TOKENS]
         # Largest first, so that the others fit in the memory that it leaves.
-        shapes.sort(key=lambda shape: -shape.num_seqs * shape.width)
+        shapes.sort(key=lambda shape: -shape.num_tokens)
         graphs = capture(self.step, progress_bar(shapes, desc="Capturing graphs", leave=False))
-        self.graphs = dict(sorted(graphs.items()))
+        self.graphs = dict(
+            sorted(graphs.items(), key=lambda g: (g[0].prefill_tokens, g[0].num_seqs))
+        )
 
     def warm_up(self) -> None:
         """Compile what only eager steps use, so that no request waits for it."""
         state = self.step.state
         state.count_tokens([state.spare_row], self.step.model.ops)
-        length = min(max(self.widths) + 1, state.tokens.shape[1] - 1)
-        self.run([(state.spare_row, 0, length, 0)], eager=True)
+        length = min(max(self.widths) + 2, state.tokens.shape[1] - 1)
+        self.run_eagerly([(state.spare_row, 0, length, 0)], width=1, shared_len=0)
 
-    def run(self, spans: list[Span], eager: bool = False) -> StepResult:
+    def run(self, spans: list[Span], shared_len: int = 0) -> StepResult:
         """Spans of few tokens should come first, where the decode kernel takes them."""
-        state, widest = self.step.state, max(self.widths)
-        counts = {end - start for _, start, end, _ in spans}
-        width = widest if any(1 < count <= widest for count in counts) else 1
-        if not eager and max(counts) <= width:
-            for shape, graph in self.graphs.items():
-                if shape.width == width and shape.num_seqs >= len(spans):
-                    return graph.replay(pack_inputs(spans, width, state.spare_row, shape))
-        inputs = pack_inputs(spans, width, state.spare_row)
+        counts, widest = [end - start for _, start, end, _ in spans], max(self.widths)
+        width = widest if any(1 < count <= widest for count in set(counts)) else 1
+        is_decode, shares_prefix = max(counts) <= width, shared_len > 0
+        for shape, graph in self.graphs.items():
+            if shape.prefill_tokens:  # it has a logits row for each sequence, so none for drafts
+                fits = sum(counts) <= shape.num_tokens and max(span[3] for span in spans) <= 1
+            else:
+                fits = is_decode and (shape.width, shape.shares_prefix) == (width, shares_prefix)
+            if fits and len(spans) <= shape.num_seqs:
+                spare_row = self.step.state.spare_row
+                return graph.replay(pack_inputs(spans, shape.width, spare_row, shape, shared_len))
+        return self.run_eagerly(spans, width, shared_len)
+
+    def run_eagerly(self, spans: list[Span], width: int, shared_len: int) -> StepResult:
+        state = self.step.state
+        inputs = pack_inputs(spans, width, state.spare_row, None, shared_len)
         return self.step(inputs, inputs.unpack(upload(inputs.packed, state.device)))

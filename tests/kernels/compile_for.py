@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 
 from minillm.ops.kv_cache import FP8, KVCache
 from minillm.ops.table import triton_ops
-from minillm_kernels import attention
+from minillm_kernels import overlap, paged_attention
 from minillm_kernels.card import Card
 
 CARDS = {
@@ -34,15 +34,19 @@ def launch_attention(card, dtype, cache_dtype, heads, kv_heads, dim, window=None
     cache = KVCache(*torch.zeros(2, 4, kv_heads, 16, dim).to(cache_dtype))
     norms = tuple(torch.zeros(2, dim, dtype=dtype)) if dim > 64 else None
     places = torch.zeros(2, 64, 1, dim), cache, zeros(2, 64).long()
-    triton_ops(fp8_in_torch=False)["rope_and_cache"](query, key, value, *places, norms, 1e-6)
-    attention.card_of = lambda device: card
+    triton_ops()["rope_and_cache"](query, key, value, *places, norms, 1e-6)
     out = torch.zeros(query.shape).to(cache_dtype)
-    for decodes, seqs in ((1, 2), (512, 512))[: 2 if dim == 128 else 1]:
-        where = attention.Sequences(zeros(4), zeros(seqs), zeros(4), zeros(4, 16), decodes, width)
-        attention.paged_attention(query, cache, where, out, 0.1, window, None)
+    for decodes, seqs, shared in ((1, 2, None), (512, 512, None), (64, 64, zeros(1)))[
+        : 3 if dim == 128 else 1
+    ]:
+        where = paged_attention.Sequences(
+            zeros(4), zeros(seqs), zeros(4), zeros(4, 16), decodes, width, shared
+        )
+        paged_attention.paged_attention(query, cache, where, out, 0.1, window, None)
 
 
 def launch_everything(card):
+    overlap.card_of = paged_attention.card_of = lambda device: card
     half = torch.bfloat16 if card.capability >= (8, 0) else torch.float16
     launch_attention(card, half, half, 32, 8, 128)
     launch_attention(card, half, half, 4, 1, 256, window=512, width=5)
@@ -50,10 +54,13 @@ def launch_everything(card):
     if card.has_fp8:
         launch_attention(card, half, FP8, 16, 8, 128)
 
-    ops = triton_ops(fp8_in_torch=False)
+    ops = triton_ops(matvec=True)
     x, weight = torch.zeros(4, 576, dtype=half), torch.zeros(576, dtype=half)
     ops["rms_norm"](x, weight, 1e-6, gemma=True, var_hidden_size=64)
     ops["add_rms_norm"](x, x, weight, 1e-6)
+    matrix = torch.zeros(576, 576, dtype=half)
+    ops["norm_linear"](x[:2], x[:2], weight, 1e-6, matrix, weight, "gelu_and_mul")
+    ops["linear"](x[:1], matrix, None)
     ops["silu_and_mul"](x)
     ops["gelu_and_mul"](x)
     scores, floats = torch.zeros(4, 50_257), torch.zeros(4, 3)

@@ -10,7 +10,7 @@ from minillm.ops.attention import Attention, AttentionSpec, Batch, KVCache
 from minillm.ops.attention.dispatch import BACKEND_NAMES
 from minillm.ops.kv_cache import FP8, to_fp8, write_kv
 from minillm_kernels.card import card_of
-from tests.twins import DTYPES, assert_close, floats, needs_triton, randn
+from tests.twins import DTYPES, assert_close, floats, ints, needs_triton, randn
 
 
 @dataclass
@@ -166,3 +166,19 @@ def test_real_shapes(heads, kv_heads, dim, dtype):
             case = Case(lengths, heads, kv_heads, dim, fp8=fp8)
             arguments = case.build(dtype, with_exact=False)[0]
             assert_close(Attention("triton")(*arguments), Attention("loop")(*arguments))
+
+
+@needs_triton
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("shared", "window"), [(16, None), (208, None), (208, 30)])
+def test_a_shared_prefix_gives_the_same_result(shared, window, dtype):
+    lengths = [(shared - 1 + 9 * index, 1) for index in range(13)]
+    case = Case(lengths, heads=3, kv_heads=1, spec={"window": window})
+    arguments, _ = case.build(dtype, with_exact=False)
+    batch = arguments[4]
+    batch.block_tables[:, : shared // 16] = batch.block_tables[5, : shared // 16].clone()
+    expected = Attention("loop")(*arguments)
+    batch.shared_len = ints([shared])
+    if shared == 208 and window is None:  # only the first sequence's table is read for the prefix
+        batch.block_tables[1:, :8] = batch.block_tables[0, -1].clone()
+    assert_close(Attention("triton")(*arguments), expected)

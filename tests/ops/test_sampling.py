@@ -16,6 +16,8 @@ SETTINGS = [
     (1.0, 0.2, 0, 1),
     (2.0, 0.05, 9, 0.7),
     (1.0, 0, 1, 1),
+    (1.0, 0, 4000, 1),
+    (5.0, 0, 0, 0.95),
     (1.0, 1, 0, 1),
     (0.5, 0, 0, 1e-9),
 ]
@@ -46,12 +48,14 @@ def draw(implementation, logits, settings, seeds, positions):
 
 
 @both
-@pytest.mark.parametrize("vocab", [10, 5000, pytest.param(151_936, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("vocab", [10, 5000, 20_000, pytest.param(151_936, marks=pytest.mark.gpu)])
 def test_filters_keep_exactly_what_transformers_keeps(implementation, vocab):
     scores = 3 * randn(len(SETTINGS), vocab)
     scores[:, 3] = -torch.inf
-    kept = scores >= cutoffs(implementation, scores, SETTINGS)[:, None]
-    for row, settings in enumerate(SETTINGS[1:], 1):
+    scores[4, 5::4096] += 14  # the best scores all in one lane of the kernel
+    each = [(t, min_p, min(k, vocab - 1), p) for t, min_p, k, p in SETTINGS]
+    kept = scores >= cutoffs(implementation, scores, each)[:, None]
+    for row, settings in enumerate(each[1:], 1):
         assert torch.equal(kept[row].cpu(), exact_probs(scores[row], *settings) > 0), settings
     assert kept[0].all()
 

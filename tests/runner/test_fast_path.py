@@ -29,14 +29,14 @@ def test_an_engine_of_kernels_equals_transformers(family):
 
 @needs_triton
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # padding computes on unwritten memory
-@pytest.mark.parametrize("width", [1, 3])
-def test_padding_writes_to_no_live_block_or_row(width, reference):
+@pytest.mark.parametrize("shape", [GraphShape(4, 1), GraphShape(4, 3), GraphShape(4, 1, 64)])
+def test_padding_writes_to_no_live_block_or_row(shape, reference):
     llm = make_llm(**TRITON, enforce_eager=True)
     stepper, prompts = llm.engine.runner.stepper, [ids(3 + i, i) for i in range(3)]
     step, state = stepper.step, stepper.step.state
 
-    def run_padded(spans):
-        inputs = pack_inputs(spans, width, state.spare_row, GraphShape(4, width))
+    def run_padded(spans, shared_len):
+        inputs = pack_inputs(spans, shape.width, state.spare_row, shape)
         return step(inputs, inputs.unpack(upload(inputs.packed, DEVICE)))
 
     for index, prompt in enumerate(prompts):
@@ -139,3 +139,18 @@ def test_kernels_that_cannot_run_are_an_error_if_named_and_a_warning_if_not(monk
         make_llm(kernels="triton")
     assert len(complete(make_llm(max_model_len=64), "a", greedy()).token_ids) == 10
     assert caplog.text.count("the card is too old") == HAS_GPU
+
+
+@pytest.mark.parametrize(
+    ("num_requests", "odd_one_out", "expected"), [(19, False, 528), (15, False, 0), (19, True, 0)]
+)
+def test_a_prefix_that_all_share_is_read_once(num_requests, odd_one_out, expected, reference):
+    llm, seen = make_llm(max_num_seqs=24, num_gpu_blocks_override=200), []
+    stepper = llm.engine.runner.stepper
+    run = stepper.run
+    stepper.run = lambda spans, shared_len: seen.append(shared_len) or run(spans, shared_len)
+    prompts = [ids(530) + ids(1 + index, index) for index in range(num_requests)]
+    if odd_one_out:
+        prompts[7] = ids(100) + ids(500, 1)
+    assert_baseline(reference, generate(llm, prompts, greedy(4)), greedy(4))
+    assert seen[0] == 0 and seen[-1] == expected

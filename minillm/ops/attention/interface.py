@@ -42,6 +42,7 @@ class Batch:
     slots: Tensor  # [2, tokens]: each new token's block, and its place in that block
     num_decodes: int = 0  # so many leading sequences have at most `decode_width` new tokens
     decode_width: int = 1
+    shared_len: Tensor | None = None  # [1]: a hint that all sequences begin with the same slots
     memo: dict[Any, Any] = field(default_factory=dict)  # what a backend works out once per step
 
     @classmethod
