@@ -36,10 +36,10 @@ CACHED_OUTPUT_ROWS = 512  # enough for any decode step of the default sizes
 class Toolkit:
     """What will compute an engine's steps, decided from the options before weights are read."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, config: ModelConfig) -> None:
         self.options = options
         self.device = device = options.pick_device()
-        self.dtype = options.pick_dtype(device)
+        self.dtype = options.pick_dtype(device, overflows_float16=config.gemma)
         self.cache_dtype = self.dtype if options.kv_cache_dtype == "auto" else FP8
         on_gpu = device.type == "cuda"
 
@@ -91,10 +91,11 @@ class Toolkit:
 
 
 def assemble(model: str | os.PathLike[str], options: Options) -> Engine:
-    toolkit, speculation = Toolkit(options), options.speculation()
+    options.pick_device()  # a wrong one should not wait for a download
     wants_weights = options.load_format != "dummy"
     folder = find_model(model, weights=wants_weights)
     config = read_config(folder)
+    toolkit, speculation = Toolkit(options, config), options.speculation()
     if (options.max_model_len or 0) > config.max_positions:
         raise ValueError(
             f"max_model_len={options.max_model_len}, but the model has only "

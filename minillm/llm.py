@@ -99,8 +99,7 @@ class LLM:
         if not isinstance(params, SamplingParams) or params.n != 1 or not params.detokenize:
             raise ValueError("stream gives one text: pass SamplingParams with n=1, detokenize=True")
         self.get_tokenizer()
-        with closing(self._run([given], params)) as outputs:
-            yield from (output.text for output in outputs if output.text)
+        return self._pieces(given, params)
 
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, as transformers loaded it."""
@@ -111,9 +110,8 @@ class LLM:
     def close(self) -> None:
         """Give the memory back. Dropping the last reference does the same."""
         if self._engine is not None:
-            on_gpu, self._engine = self._engine.runner.is_gpu, None
-            if on_gpu:
-                torch.cuda.empty_cache()
+            self._engine.close()
+        self._let_go()
 
     def __enter__(self) -> Self:
         return self
@@ -123,7 +121,17 @@ class LLM:
 
     def __del__(self) -> None:
         if torch is not None:  # which it may be while Python exits
-            self.close()
+            self._let_go()  # without closing an engine that someone still uses
+
+    def _let_go(self) -> None:
+        on_gpu = self._engine is not None and self._engine.runner.is_gpu
+        self._engine = None
+        if on_gpu:
+            torch.cuda.empty_cache()
+
+    def _pieces(self, prompt: Prompt, params: SamplingParams) -> Iterator[str]:
+        with closing(self._run([prompt], params)) as outputs:
+            yield from (output.text for output in outputs if output.text)
 
     def _chat_prompt(self, messages: Conversation, **template_options: Any) -> Prompt:
         self.get_tokenizer()
@@ -135,8 +143,7 @@ class LLM:
         each: Any = params if isinstance(params, list | tuple) else [params] * len(prompts)
         if len(each) != len(prompts):
             refuse("sampling_params", f"one, or one for each of {len(prompts)} prompts", len(each))
-        if self.engine.request_ids - self._inboxes.keys():
-            raise RuntimeError("finish or abort the requests from engine.add_request first")
+        self._refuse_other_requests()
         request_ids = [next(self._request_ids) for _ in prompts]
         inbox: deque[StepOutput] = deque()
         try:
@@ -156,8 +163,24 @@ class LLM:
                     output = inbox.popleft()
                     num_open -= output.finish_reason is not None
                     yield output
+                if len(prompts) == 1:  # a stream's reader may have added a request meanwhile
+                    self._refuse_other_requests()
         finally:
+            self._withdraw(request_ids)
+
+    def _refuse_other_requests(self) -> None:
+        """Stepping on would swallow their outputs."""
+        if self.engine.request_ids - self._inboxes.keys():
+            raise RuntimeError("finish or abort the requests from engine.add_request first")
+
+    def _withdraw(self, request_ids: list[str]) -> None:
+        engine = self._engine
+        try:
             for request_id in request_ids:
-                del self._inboxes[request_id]
-                if self._engine is not None:
-                    self._engine.abort(request_id)
+                if engine is not None:
+                    engine.abort(request_id)
+                self._inboxes.pop(request_id, None)
+        except BaseException:  # a second Ctrl-C
+            if engine is not None:
+                engine.reset()
+            raise

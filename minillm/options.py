@@ -12,7 +12,8 @@ import torch
 from minillm.engine.block_pool import BlockPool
 from minillm.engine.scheduler import Scheduler
 from minillm.ops import OP_NAMES
-from minillm.ops.attention.dispatch import BACKEND_NAMES
+from minillm.ops.attention.dispatch import BACKENDS
+from minillm.ops.table import FUSIONS
 from minillm.speculation.config import SpeculativeConfig
 from minillm.speculation.proposer import Proposer
 from minillm.validation import check_bool, check_choice, check_int, check_number, refuse
@@ -83,7 +84,8 @@ class Options:
             check_choice("dtype", self.dtype, ["auto", *DTYPES])
         check_choice("load_format", self.load_format, ["auto", "safetensors", "dummy"])
         check_choice("kv_cache_dtype", self.kv_cache_dtype, ["auto", "fp8", "fp8_e4m3"])
-        check_choice("attention_backend", self.attention_backend, ["auto", *BACKEND_NAMES])
+        able = [name for name, backend in BACKENDS.items() if "prefix" in backend.features]
+        check_choice("attention_backend", self.attention_backend, ["auto", *able])
         check_choice("kernels", self.kernels, ["auto", "torch", "triton"])
         self._check_swapped_parts()
         self.speculation()
@@ -95,6 +97,12 @@ class Options:
             check_choice("each name in ops", name, OP_NAMES)
             if not callable(function):
                 refuse(f"ops[{name!r}]", "a function", function)
+            # The LM head and its norm call these two, whatever a layer does.
+            parts = set(FUSIONS.get(name, {}).values()) - {"rms_norm", "linear"}
+            if hidden := parts & (self.ops or {}).keys():
+                raise ValueError(
+                    f"ops[{name!r}] contains {min(hidden)!r}, so replace only one of them"
+                )
         if "attention" in (self.ops or {}) and self.attention_backend != "auto":
             raise ValueError("give either ops['attention'] or attention_backend, not both")
         for name, base in (("scheduler_cls", Scheduler), ("block_pool_cls", BlockPool)):
@@ -122,9 +130,16 @@ class Options:
             raise ValueError(f"device={name!r}, but PyTorch sees {torch.cuda.device_count()} GPUs")
         return torch.device("cuda", int(index or torch.cuda.current_device()))
 
-    def pick_dtype(self, device: torch.device) -> torch.dtype:
+    def pick_dtype(self, device: torch.device, overflows_float16: bool) -> torch.dtype:
+        if (
+            overflows_float16
+            and DTYPES.get(str(self.dtype).removeprefix("torch.")) == torch.float16
+        ):
+            raise ValueError("this model's activations overflow float16: use bfloat16 or float32")
         if self.dtype != "auto":
             return DTYPES[self.dtype] if isinstance(self.dtype, str) else self.dtype
         if device.type == "cpu":
             return torch.float32
-        return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+        if torch.cuda.get_device_capability(device)[0] >= 8:
+            return torch.bfloat16
+        return torch.float32 if overflows_float16 else torch.float16

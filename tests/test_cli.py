@@ -32,8 +32,11 @@ def test_speculation_flags_report_acceptance_and_change_no_text(capsys):
 
 def test_chat_keeps_its_history_and_survives_a_full_context(capsys, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO(f"hi\n\n{'x' * 200}\nmore\n/clear\nhi\n"))
-    status, out, err = run(capsys, "chat", "--max-model-len", "128")
-    llm, messages = make_llm(), [{"role": "user", "content": "hi"}]
+    status, out, err = run(capsys, "chat", "--max-model-len", "128", "--system", "Hm")
+    llm, messages = (
+        make_llm(),
+        [{"role": "system", "content": "Hm"}, {"role": "user", "content": "hi"}],
+    )
     first = "".join(llm.stream(messages, greedy()))
     messages += [{"role": "assistant", "content": first}, {"role": "user", "content": "more"}]
     assert (status, out) == (0, f"{first}\n{''.join(llm.stream(messages, greedy()))}\n{first}\n")

@@ -3,6 +3,7 @@ import subprocess
 import sys
 import weakref
 from collections import Counter
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -86,7 +87,9 @@ def test_a_bad_request_stops_the_call_before_any_starts(llm, prompt, params, mes
         ({"max_model_len": 9000}, "only 8192 positions"),
         ({"num_gpu_blocks_override": 10**12}, "no room for a KV cache"),
         ({"gpu_memory_utilization": 1e-12}, "no room for a KV cache"),
-        ({"attention_backend": "fused"}, "lacks prefix"),
+        ({"attention_backend": "fused"}, "attention_backend must be one of"),
+        ({"ops": {"rope_and_cache": print, "rope": print}}, "replace only one"),
+        ({"max_num_seqs": 10**9, "device": "cpu"}, "no room"),
         ({"ops": {"rmsnorm": print}}, "each name in ops must be one of"),
         ({"ops": {"attention": print}, "attention_backend": "loop"}, "not both"),
         ({"scheduler_cls": dict}, "subclass of minillm.engine.Scheduler"),
@@ -215,7 +218,9 @@ def test_memory_goes_back_without_the_garbage_collector(how):
         llm.engine.step()
         pool = weakref.ref(llm.engine.runner.caches[0].keys)
         if how == "close":
+            kept = llm.engine.runner, llm.engine.runner.caches  # as a traceback would
             llm.close()
+            assert kept[1] == []
         elif how == "with":
             with llm:
                 assert pool() is not None
@@ -247,3 +252,70 @@ def test_the_engine_runs_without_triton():
     )
     assert done.returncode == 0 and int(done.stdout) > 0, done.stderr
     assert done.stderr.count("Triton is not installed") == HAS_GPU
+
+
+@pytest.mark.parametrize("method", ["add", "release"])
+def test_ctrl_c_while_queueing_or_cleaning_up_leaves_the_engine_usable(method):
+    interrupts = [KeyboardInterrupt]
+
+    def interrupted(self, request):
+        if interrupts and request.request_id == "1":
+            raise interrupts.pop()
+        getattr(Scheduler, method)(self, request)
+
+    llm = make_llm(scheduler_cls=type("Interrupted", (Scheduler,), {method: interrupted}))
+    step = llm.engine.step
+
+    def step_then_interrupt():
+        step()
+        raise KeyboardInterrupt
+
+    llm.engine.step = step_then_interrupt
+    with pytest.raises(KeyboardInterrupt):
+        generate(llm, ["a"] * 9, greedy())
+    del llm.engine.step
+    assert not interrupts
+    assert_clean(llm)
+    assert len(complete(llm, "a", greedy()).token_ids) == 10
+
+
+def test_a_request_added_under_a_stream_is_not_lost(llm):
+    stream = llm.stream("a", greedy(50))
+    next(stream)
+    llm.engine.add_request("mine", "b", greedy())
+    with pytest.raises(RuntimeError, match="add_request"):
+        list(stream)
+    assert len(drain(llm)["mine"].outputs[0].token_ids) == 10
+    with pytest.raises(ValueError, match="n=1"):
+        llm.stream("a", SamplingParams(n=2))
+
+
+def test_template_options_reach_the_template(llm):
+    options = {"add_generation_prompt": False}
+    [result] = llm.chat(HELLO, greedy(), use_tqdm=False, chat_template_kwargs=options)
+    assert result.prompt.endswith("<|im_end|>\n")
+
+
+def says(*token_ids, model=None):
+    """An engine whose sampler, which returns int64 as argmax would, gives these tokens."""
+    script = cycle(token_ids)
+    ops = {"sample": lambda scores, *_: scores.argmax(-1).fill_(next(script))}
+    return make_llm(model, ops=ops, async_scheduling=False, seed=np.int64(1))
+
+
+def test_special_tokens_and_unfinished_characters_in_the_text(llm):
+    a, half = llm.get_tokenizer().encode("a")[0], llm.get_tokenizer().encode("é")[0]
+    assert complete(says(a, 1, half), "a", greedy(3)).text == "a\ufffd"
+    kept = complete(says(a, 1, half), "a", greedy(3, skip_special_tokens=False))
+    assert kept.text == "a<|im_start|>\ufffd"
+
+
+def test_the_tokenizers_eos_stops_as_well_as_the_configs():
+    for eos in (2, 9):
+        output = complete(says(50, eos, model=tiny_model(eos_token_id=9)), "a", SamplingParams())
+        assert (output.token_ids, output.finish_reason) == ([50, eos], "stop")
+
+
+def test_gemma_is_refused_in_float16():
+    with pytest.raises(ValueError, match="overflow float16"):
+        LLM(tiny_model("gemma3_text"), dtype=torch.float16)

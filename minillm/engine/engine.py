@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 import random
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from minillm.engine.completion import Completion
@@ -42,8 +44,9 @@ class Engine:
         self.eos_ids = set(runner.config.eos_token_ids) | (
             tokenizer.eos_ids if tokenizer else set()
         )
-        self._seeds = random.Random(options.seed)
+        self._seeds = random.Random(None if options.seed is None else int(options.seed))
         self._totals: Counter[str] = Counter()
+        self.closed = False
         self.reset()
 
     def reset(self) -> None:
@@ -53,6 +56,28 @@ class Engine:
         self.requests: dict[str, list[Completion]] = {}  # the unfinished ones
         self._in_flight: Launched | None = None
         self._outputs: list[StepOutput] = []  # for the next call of step to return
+
+    @contextmanager
+    def _all_or_reset(self) -> Iterator[None]:
+        """A change that is cut short, by an error or Ctrl-C, leaves nothing that can be trusted.
+
+        Not even the prefix cache, whose blocks are published before they are written.
+        """
+        if self.closed:
+            raise RuntimeError("this LLM is closed")
+        try:
+            yield
+        except BaseException:
+            self.reset()
+            raise
+
+    def close(self) -> None:
+        """Free the memory even if something, such as a notebook's traceback, still holds us."""
+        self.closed = True
+        self.reset()
+        self.runner.stepper.close()
+        if self.proposer is not None:
+            self.proposer.close()
 
     def add_request(
         self, request_id: str, prompt: Prompt, params: SamplingParams | None = None
@@ -75,25 +100,29 @@ class Engine:
 
         scores_prompt = params.prompt_logprobs is not None
         result = RequestOutput(request_id, text, token_ids, [], [None] if scores_prompt else None)
-        samples = self.requests[request_id] = []
+        samples = []
         for index in range(params.n):
             result.outputs.append(
                 CompletionOutput(index, logprobs=None if params.logprobs is None else [])
             )
             request = Request(request_id, list(token_ids), max_len, params, index, seed + index)
             samples.append(Completion(request, result, self.tokenizer, self.eos_ids))
-            self.scheduler.add(request)
-        if max_len == 1:  # a text of one token to score, which leaves nothing to compute
-            samples[0].add_prompt_logprobs([])
-            self._report(samples[0], samples[0].add_tokens([], None))
+        with self._all_or_reset():
+            self.requests[request_id] = samples
+            for sample in samples:
+                self.scheduler.add(sample.request)
+            if max_len == 1:  # a text of one token to score, which leaves nothing to compute
+                samples[0].add_prompt_logprobs([])
+                self._report(samples[0], samples[0].add_tokens([], None))
 
     def abort(self, request_id: str) -> None:
         """Drop a request wherever it is. An id that is unknown or has finished is harmless."""
-        for sample in self.requests.pop(request_id, ()):
-            if not sample.request.finished:
-                sample.request.finished = True
-                self.scheduler.remove(sample.request)
-        self._outputs = [output for output in self._outputs if output.request_id != request_id]
+        with self._all_or_reset():
+            for sample in self.requests.pop(request_id, ()):
+                if not sample.request.finished:
+                    sample.request.finished = True
+                    self.scheduler.remove(sample.request)
+            self._outputs = [output for output in self._outputs if output.request_id != request_id]
 
     def has_unfinished_requests(self) -> bool:
         return bool(self.requests or self._outputs)
@@ -105,25 +134,22 @@ class Engine:
 
     def step(self) -> tuple[Plan, list[StepOutput]]:
         """Launch one step. When running ahead, the outputs are those of the step before it."""
-        try:
-            with self.runner.on_device():
-                plan = self._step()
-        except BaseException:
-            # Blocks were published for writes that may not have happened, so trust none.
-            self.reset()
-            raise
-        outputs, self._outputs = self._outputs, []
+        with self._all_or_reset(), self.runner.on_device():
+            plan = self._step()
+            outputs, self._outputs = self._outputs, []
         return plan, outputs
 
     def _step(self) -> Plan:
+        if self._in_flight and self.scheduler.lacks_blocks():
+            self._collect()  # a request may have ended, and then none need be preempted
         drafting = self._draft()
         plan = self.scheduler.schedule()
         if not plan.chunks and self._in_flight is None and self.requests and not plan.preempted:
             raise RuntimeError("the scheduler planned nothing, though requests are waiting")
         launched = self.runner.launch(plan, self.proposer) if plan.chunks else None
         self._count(plan)
-        for request in self.scheduler.running if drafting else ():
-            request.drafts = []
+        if drafting:
+            self._drop_drafts()
         self._collect()  # the step before, while the device works on this one
         self._in_flight = launched
         if drafting or not self.run_ahead:
@@ -143,7 +169,13 @@ class Engine:
             if limit > 0 and request.num_computed == len(request.token_ids) - 1:
                 guess = self.proposer.propose(request.token_ids, limit)
                 request.drafts = checked_drafts(guess, limit, self.runner.config.vocab_size)
+        if self.scheduler.lacks_blocks():  # a guess is not worth a preemption
+            self._drop_drafts()
         return True
+
+    def _drop_drafts(self) -> None:
+        for request in self.scheduler.running:
+            request.drafts = []
 
     def _collect(self) -> None:
         launched, self._in_flight = self._in_flight, None

@@ -76,6 +76,16 @@ class Scheduler:
         plan.num_tokens += count
         return chunk
 
+    def lacks_blocks(self) -> bool:
+        """Whether closing every running request's gap would take more blocks than are free."""
+        pool = self.pool
+        if len(pool.free) >= len(self.running) + pool.blocks_for(
+            self.limits.max_num_batched_tokens
+        ):
+            return False  # more than any step can use
+        needs = (pool.blocks_for(r.num_computed + r.gap) - len(r.blocks) for r in self.running)
+        return sum(max(need, 0) for need in needs) > len(pool.free)
+
     def remove(self, request: Request) -> None:
         """Let go of a request that has finished or was aborted."""
         if request.row < 0:

@@ -6,7 +6,7 @@ from typing import Any
 
 from minillm.model.files import read_json
 from minillm.model.rope import check_rope
-from minillm.validation import check_choice, check_int
+from minillm.validation import check_choice, check_int, check_number
 
 ARCHITECTURES = {
     "llama": "LlamaForCausalLM",
@@ -64,12 +64,12 @@ def read_config(folder: Path) -> ModelConfig:
     raw = read_json(path)
     generation = folder / "generation_config.json"
     eos = read_json(generation).get("eos_token_id") if generation.exists() else None
-    eos = raw.get("eos_token_id") if eos is None else eos
+    eos, eos_file = (raw.get("eos_token_id"), path) if eos is None else (eos, generation)
     eos_ids = eos if isinstance(eos, list) else [] if eos is None else [eos]
+    for token_id in eos_ids:
+        check_int(f"{eos_file}: eos_token_id", token_id)
     try:
         check_supported(raw)
-        for token_id in eos_ids:
-            check_int("eos_token_id", token_id)
         return from_transformers(with_defaults(raw), eos_ids)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error
@@ -105,6 +105,8 @@ def from_transformers(hf: Any, eos_ids: list[int]) -> ModelConfig:
     activation = hf.hidden_activation if gemma else hf.hidden_act
     check_choice("the activation", activation, GATES)
     head_dim = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
+    check_int("num_key_value_heads", hf.num_key_value_heads, 1)
+    check_number("rms_norm_eps", hf.rms_norm_eps, 0, 1)
     if hf.num_attention_heads % hf.num_key_value_heads:
         raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
     window = None if family == "llama" else hf.sliding_window

@@ -33,8 +33,9 @@ def download(name: str, weights: bool) -> Path:
         config = try_to_load_from_cache(name, "config.json")
         if isinstance(config, str) and is_complete(Path(config).parent, weights):
             return Path(config).parent  # starts at once, and with no network
-        patterns = SMALL_FILES + (WEIGHT_FILES if weights else [])
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        # The weights come last, so that where they are, the small files are too.
+        folder = snapshot_download(name, allow_patterns=SMALL_FILES)
+        return Path(snapshot_download(name, allow_patterns=WEIGHT_FILES) if weights else folder)
     except Exception as error:  # the hub's own errors, and those of its HTTP library
         reason = str(error).strip().partition("\n")[0]
         raise FileNotFoundError(

@@ -6,11 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minillm.validation import check_choice
+from minillm.validation import check_choice, check_number
 
 
 def check_rope(parameters: dict[str, Any]) -> None:
     check_choice("the RoPE type", parameters["rope_type"], ["default", "linear", "llama3"])
+    check_number("rope_theta", parameters.get("rope_theta"), 1, math.inf)
+    if parameters["rope_type"] != "default":
+        check_number("RoPE's factor", parameters.get("factor"), 0, math.inf, open_low=True)
     if parameters.get("partial_rotary_factor") not in (None, 1):
         raise ValueError("it sets partial_rotary_factor, which minillm does not support")
 

@@ -61,13 +61,15 @@ def settle_limits(options: Options, models: list[Decoder], cache_dtype: torch.dt
     if on_gpu:
         room -= sum(working_bytes(options, m.config, dtype, seqs, tokens, length) for m in models)
     else:
+        rows_bytes = 4 * seqs * (models[0].config.vocab_size + length + blocks_per_seq)
+        free, room = free - rows_bytes, room - rows_bytes
         asked = blocks_per_seq * block_bytes if options.max_model_len else 0
         room = min(room, max(CPU_POOL_BYTES, asked))
     num_blocks = options.num_gpu_blocks_override or min(room // block_bytes, seqs * blocks_per_seq)
     if num_blocks < 1 or num_blocks * block_bytes > free:
         raise ValueError(
             f"no room for a KV cache of {max(num_blocks, 1)} blocks of {block_bytes:,} bytes: "
-            f"{free / GIB:.2f} GiB is free on {device} after loading the weights. Close other "
+            f"{max(free, 0) / GIB:.2f} GiB is left for it on {device}. Close other "
             "engines, raise gpu_memory_utilization, or lower max_num_seqs, "
             "max_num_batched_tokens or num_gpu_blocks_override"
         )
@@ -92,7 +94,5 @@ def make_caches(model: Decoder, limits: Limits, dtype: torch.dtype) -> list[KVCa
     """Left unwritten, so that on a CPU only the blocks that are used take up memory."""
     config, spare = model.config, 1  # the block that a graph's padding writes to
     shape = (limits.num_blocks + spare, config.num_kv_heads, limits.block_size, config.head_dim)
-    pool = model.embeddings.new_empty((config.num_layers, 2, *shape), dtype=dtype)
-    return [
-        KVCache(*pair, *layer.kv_scales) for pair, layer in zip(pool, model.layers, strict=True)
-    ]
+    pairs = [model.embeddings.new_empty((2, *shape), dtype=dtype) for _ in model.layers]
+    return [KVCache(*kv, *layer.kv_scales) for kv, layer in zip(pairs, model.layers, strict=True)]

@@ -60,7 +60,7 @@ class Step:
         history = state.prompt_mask, state.counts, state.tokens, state.lengths
         ops.apply_penalties(scores, rows, positions, state.penalties, *history)
         cutoffs = ops.find_cutoffs(scores, rows, state.temperatures, state.filters)
-        return ops.sample(scores, cutoffs, rows, positions, state.temperatures, state.seeds)
+        return ops.sample(scores, cutoffs, rows, positions, state.temperatures, state.seeds).int()
 
     def batch(self, inputs: StepInputs, at: Indices, slots: Tensor) -> Batch:
         return Batch(

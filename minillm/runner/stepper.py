@@ -56,3 +56,11 @@ class Stepper:
         state = self.step.state
         inputs = pack_inputs(spans, width, state.spare_row, None, shared_len)
         return self.step(inputs, inputs.unpack(upload(inputs.packed, state.device)))
+
+    def close(self) -> None:
+        """Empties the containers in place, since a traceback's frames may refer to them too."""
+        self.graphs.clear()
+        self.step.caches.clear()
+        self.step.model.layers.clear()
+        for holder in (self.step.model, self.step.state):
+            vars(holder).clear()

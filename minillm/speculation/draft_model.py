@@ -16,6 +16,7 @@ class DraftModel(Proposer):
         self.stepper, self.budget = stepper, limits.max_num_batched_tokens
         self.context = stepper.step.model.config.max_positions
         self.num_computed = [0] * limits.max_num_seqs  # of each row, in the draft's cache
+        self.hash_of_block: dict[int, bytes] = {}  # of the blocks that the draft has filled
 
     def propose(self, token_ids: list[int], limit: int) -> list[int]:
         return [0] * min(limit, self.context - len(token_ids))  # places, which before_step fills
@@ -39,11 +40,22 @@ class DraftModel(Proposer):
             self.stepper.run(spans)
 
     def catch_up(self, chunk: Chunk) -> None:
-        """Compute the prompt, or whatever was generated while the batch was too large to draft.
+        """Compute the prompt, or whatever was generated while the batch was too large to draft."""
+        request, size = chunk.request, self.stepper.step.state.block_size
+        hashes = request.block_hashes[: min(request.num_published, chunk.start // size)]
+        done = self.num_computed[request.row]
+        for index in range(done // size, len(hashes)):  # the draft's own prefix hits
+            if self.hash_of_block.get(request.blocks[index]) != hashes[index]:
+                break
+            done = (index + 1) * size
+        # One token behind is usual, after a round that accepted everything. That one can wait.
+        while done < chunk.start - 1:
+            start, done = done, min(done + self.budget, chunk.start)
+            self.stepper.run([(request.row, start, done, 0)])
+        self.num_computed[request.row] = done
+        for block in request.blocks[done // size :]:  # which this round may write to
+            self.hash_of_block.pop(block, None)
+        self.hash_of_block.update(zip(request.blocks, hashes[: done // size], strict=False))
 
-        One token behind is usual, after a round that accepted everything. That one can wait.
-        """
-        row = chunk.request.row
-        while (start := self.num_computed[row]) < chunk.start - 1:
-            self.num_computed[row] = min(start + self.budget, chunk.start)
-            self.stepper.run([(row, start, self.num_computed[row], 0)])
+    def close(self) -> None:
+        self.stepper.close()

@@ -18,6 +18,9 @@ class Proposer(ABC):
     def before_step(self, plan: Plan) -> None:  # noqa: B027 (most proposers have nothing to do)
         """Called for every step, once the request rows on the device are up to date."""
 
+    def close(self) -> None:  # noqa: B027
+        """Called when the engine closes."""
+
 
 def checked_drafts(guess: Any, limit: int, vocab_size: int) -> list[int]:
     """An id outside the vocabulary would crash the device, far from its cause."""

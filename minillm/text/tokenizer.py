@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from minillm.model.files import read_json
 from minillm.validation import refuse
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -23,15 +24,18 @@ class Tokenizer:
                 f"{folder} has no tokenizer.json. To work with token ids alone, "
                 "pass skip_tokenizer_init=True"
             )
+        for name in ("tokenizer_config.json", "special_tokens_map.json"):
+            if (folder / name).exists():
+                read_json(folder / name)  # whose error, unlike transformers', names the file
         try:
             self.hf = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             self._backend = self.hf.backend_tokenizer  # decodes several times as fast as `hf`
+            self._anchor = self.encode("a", add_special_tokens=False)
         except Exception as error:  # the tokenizers library raises plain Exception
             raise ValueError(f"cannot read the tokenizer in {folder}: {error}") from error
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = {token_id for token_id, token in added.items() if token.special}
         self.eos_ids = {self.hf.eos_token_id} - {None}
-        self._anchor = self.encode("a", add_special_tokens=False)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -62,7 +66,8 @@ class Tokenizer:
                 refuse("each of messages", "a dict with strings for 'role' and 'content'", message)
         try:
             text = self.hf.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=True, **template_options
+                list(messages),
+                **{"add_generation_prompt": True, **template_options, "tokenize": False},
             )
         except TemplateError as error:
             raise ValueError(f"the chat template refuses these messages: {error}") from error

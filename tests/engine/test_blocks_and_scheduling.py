@@ -3,6 +3,7 @@ import sys
 import pytest
 
 from minillm import SamplingParams
+from minillm.course import tiny_model
 from tests.helpers import (
     assert_baseline,
     assert_clean,
@@ -35,8 +36,9 @@ def test_equal_blocks_after_different_prefixes_are_not_shared(reference):
     assert results[1].num_cached_tokens == 0
 
 
-def test_the_next_turn_hits_the_last_output():
-    llm = make_llm()
+@ahead
+def test_the_next_turn_hits_the_last_output(ahead):
+    llm = make_llm(async_scheduling=ahead)
     output = complete(llm, ids(10), greedy(23))
     assert generate(llm, ids(10) + output.token_ids + ids(3), greedy())[0].num_cached_tokens == 32
 
@@ -77,6 +79,43 @@ def test_preempted_requests_resume(ahead, reference):
     assert llm.stats.preemptions > 0
     assert [result.num_cached_tokens for result in results] == [0] * 4
     assert_clean(llm)
+
+
+@ahead
+def test_the_newest_is_preempted_and_resumes_before_the_queue(ahead):
+    llm = make_llm(num_gpu_blocks_override=5, max_num_seqs=2, async_scheduling=ahead)
+    for name, prompt in (("old", ids(30)), ("new", ids(20, 1)), ("queued", ids(2))):
+        llm.engine.add_request(name, prompt, greedy(25))
+    events = []
+    while llm.engine.has_unfinished_requests():
+        plan, outputs = llm.engine.step()
+        assert not (plan.preempted and plan.admitted)
+        assert all(output.result.num_cached_tokens == 0 for output in outputs)
+        events += [f"-{request.request_id}" for request in plan.preempted]
+        events += [f"+{chunk.request.request_id}" for chunk in plan.admitted]
+    assert events[:5] == ["+old", "+new", "-new", "+new", "+queued"]
+    assert llm.stats.prefix_hit_tokens > 0  # it resumed on its own blocks
+
+
+def test_neither_running_ahead_nor_a_draft_preempts():
+    llm = make_llm(num_gpu_blocks_override=2, async_scheduling=True)
+    generate(llm, [ids(16), ids(8, 1)], [greedy(5), greedy(1)])
+    assert llm.stats.preemptions == 0
+    llm = make_llm(num_gpu_blocks_override=2, speculative_config={"model": tiny_model()})
+    generate(llm, [ids(14), ids(8, 1)], [greedy(9), greedy(3)])
+    assert llm.stats.preemptions == 0 and llm.stats.draft_tokens > 0
+
+
+@ahead
+def test_running_ahead_reports_a_step_late(ahead):
+    engine = make_llm(async_scheduling=ahead).engine
+    engine.add_request("a", ids(3), greedy(2))
+    steps = [engine.step() for _ in range(3)]
+    assert [plan.num_tokens for plan, _ in steps] == [3, 1, 0]
+    assert [len(outputs) for _, outputs in steps] == ([0, 1, 1] if ahead else [1, 1, 0])
+    engine.add_request("done at once", [5], greedy(0, prompt_logprobs=0))
+    engine.abort("done at once")
+    assert engine.step()[1] == []
 
 
 def test_prefill_chunks_and_decodes_share_a_step():

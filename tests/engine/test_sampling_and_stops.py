@@ -76,6 +76,11 @@ def test_a_seeded_request_is_the_same_alone_batched_chunked_and_preempted(refere
     assert llm.stats.preemptions > 0
 
 
+def test_top_k_above_the_vocabulary_filters_nothing():
+    plain, wide = (complete(make_llm(), ids(5), SamplingParams(seed=1, top_k=k)) for k in (-1, 999))
+    assert plain.token_ids == wide.token_ids
+
+
 def test_sample_i_uses_seed_plus_i():
     llm = make_llm()
     [result] = generate(llm, ids(5), SamplingParams(**SEEDED, n=3))

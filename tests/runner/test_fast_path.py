@@ -1,11 +1,15 @@
 """Triton's kernels, graphs and running ahead, inside the engine."""
 
+from pydoc_data.topics import topics
+
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from minillm import SamplingParams
 from minillm.cli import DEFAULT_MODEL
 from minillm.course import DEVICE, HAS_GPU, Reference, tiny_model
+from minillm.ops.attention.interface import without_cudnn
 from minillm.ops.norms import rms_norm
 from minillm.runner.inputs import GraphShape, pack_inputs
 from minillm.runner.transfer import upload
@@ -102,25 +106,36 @@ def test_a_step_waits_for_the_device_once_and_launches_no_kernel_itself(draft, m
 @pytest.mark.gpu
 @pytest.mark.real_model
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_16_bit_logprobs_are_as_near_float32_as_transformers_own(dtype, real_reference):
-    llm = make_llm(DEFAULT_MODEL, dtype=dtype)
-    prompts = ["The history of computing begins", "def fibonacci(n):", "Once upon a time"]
-    narrow = Reference(DEFAULT_MODEL)
-    narrow.model.to(DEVICE, getattr(torch, dtype))
-    ours, theirs = [], []
-    for result in generate(llm, prompts, SamplingParams(seed=1, max_tokens=100, logprobs=0)):
-        output, first = result.outputs[0], len(result.prompt_token_ids)
-        tokens = result.prompt_token_ids + output.token_ids
-        exact = real_reference.logits(tokens).log_softmax(-1)
-        rough = (
-            narrow.model(torch.tensor([tokens], device=DEVICE)).logits[0].float().log_softmax(-1)
-        )
-        for row, (token, entries) in enumerate(
-            zip(output.token_ids, output.logprobs, strict=True), first - 1
-        ):
-            ours.append(abs(entries[token].logprob - exact[row, token].item()))
-            theirs.append(abs(rough[row, token].item() - exact[row, token].item()))
-    assert sum(ours) < 1.5 * sum(theirs)
+@pytest.mark.parametrize(("batch", "shared"), [(1, 0), (16, 0), (256, 0), (256, 600)])
+@torch.no_grad()
+def test_16_bit_logprobs_are_as_near_float32_as_transformers_own(dtype, batch, shared):
+    sizes = {"max_num_seqs": batch, "num_gpu_blocks_override": 4096}
+    llm = make_llm(DEFAULT_MODEL, dtype=dtype, **sizes)
+    opening = llm.get_tokenizer().encode(topics["types"][:6000])[:shared]
+    prompts = [
+        opening + llm.get_tokenizer().encode(f"In {1700 + i}, a") for i in range(max(batch, 8))
+    ]
+    params = SamplingParams(seed=1, max_tokens=100, logprobs=0, ignore_eos=True)
+    wide = Reference(DEFAULT_MODEL).model.to(DEVICE)
+    narrow = AutoModelForCausalLM.from_pretrained(wide.name_or_path, dtype=dtype).to(DEVICE)
+    ours = theirs = 0
+    for result in generate(llm, prompts, params)[:: len(prompts) // 8]:
+        output = result.outputs[0]
+        tokens = torch.tensor([result.prompt_token_ids + output.token_ids], device=DEVICE)
+        with without_cudnn(DEVICE):
+            exact, rough = (
+                model(tokens)
+                .logits[0, -101:-1]
+                .float()
+                .log_softmax(-1)[range(100), tokens[0, -100:]]
+                .cpu()
+                for model in (wide, narrow)
+            )
+        logprobs = torch.tensor([next(iter(row.values())).logprob for row in output.logprobs])
+        ours += (logprobs - exact).abs().mean() / 8
+        theirs += (rough - exact).abs().mean() / 8
+    print(f"mean error, {dtype}, batch {batch}, shared {shared}: {ours:.4f} against {theirs:.4f}")
+    assert ours < 1.5 * theirs
 
 
 def test_an_fp8_cache_stays_near_the_exact_one():

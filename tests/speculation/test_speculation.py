@@ -84,6 +84,16 @@ def test_a_draft_forgets_rejected_tokens_across_a_pause(reference):
     assert llm.stats.draft_tokens - llm.stats.accepted_tokens == 4
 
 
+def test_the_draft_has_prefix_hits_too():
+    llm, computed = make_llm(speculative_config=drafting(tiny_model(), 2)), []
+    stepper = llm.engine.proposer.stepper
+    run = stepper.run
+    stepper.run = lambda spans: computed.extend(e - s for _, s, e, _ in spans) or run(spans)
+    generate(llm, ids(200), SamplingParams(n=3, seed=1, max_tokens=4, ignore_eos=True))
+    generate(llm, ids(200), greedy(4))
+    assert sum(computed) == 192 + 4 * (8 + 2) and acceptance(llm) == 1
+
+
 def test_nothing_is_drafted_above_the_batch_limit():
     llm = make_llm(speculative_config=drafting(tiny_model(), 3, disable_by_batch_size=2))
     generate(llm, [ids(5, seed) for seed in range(3)], greedy(20))

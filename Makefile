@@ -1,0 +1,45 @@
+# Each target sets up what it needs: a virtual environment in .venv, the install, the model.
+PYTHON ?= python3
+# A requirement to install before the rest, to choose a build: make test TORCH=torch==2.13.0
+TORCH ?=
+BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest --nbval-lax --nbval-current-env tests notebooks
+
+.PHONY: demo lab test test-gpu lint figures
+
+demo: .venv/installed
+	$(BIN)/minillm generate --chat --temperature 0 --max-tokens 64 \
+		"What is the capital of France?" "Write a Python function that adds two numbers." \
+		"Why is the sky blue?" "Give me one tip for sleeping better."
+
+lab: .venv/installed-course
+	$(BIN)/jupyter lab notebooks/00_tour.ipynb
+
+test: .venv/installed-dev
+	$(PYTEST)
+
+test-gpu: .venv/installed-dev
+	$(PYTEST) --require-gpu
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+figures: .venv/installed-course
+	$(BIN)/python -m benchmarks.figures
+
+.venv/installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("minillm needs Python 3.11 or later: try make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	$(if $(TORCH),$(BIN)/python -m pip install '$(TORCH)')
+	$(BIN)/python -m pip install -e .
+	touch $@
+
+.venv/installed-course: .venv/installed
+	$(BIN)/python -m pip install -e '.[course]'
+	touch $@
+
+.venv/installed-dev: .venv/installed-course
+	$(BIN)/python -m pip install -e '.[course,dev]'
+	touch $@
