@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from benchmarks.gpu_timing import add_ceilings, microseconds, randn
-from benchmarks.record import Record
+from minillm.bench.record import Record
 from minillm.ops.attention import Attention, AttentionSpec, Batch, KVCache
 from minillm.ops.kv_cache import FP8
 

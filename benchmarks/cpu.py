@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from benchmarks.record import Record, median_seconds
 from minillm import LLM, SamplingParams
+from minillm.bench.record import Record, median_seconds
 from minillm.cli import DEFAULT_MODEL
 
 Requests = list[tuple[list[int], int]]  # each prompt, and how many tokens to add

@@ -6,8 +6,8 @@ The prose is from the Python Language Reference, as every Python installation ca
 import math
 from pydoc_data.topics import topics
 
-from benchmarks.record import Record
 from minillm import LLM, SamplingParams
+from minillm.bench.record import Record
 from minillm.cli import DEFAULT_MODEL
 
 SECTIONS, LENGTH = ("objects", "execmodel", "exceptions", "types", "comparisons"), 1024

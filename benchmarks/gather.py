@@ -2,9 +2,9 @@
 
 import torch
 
-from benchmarks.record import Record, median_seconds
-from benchmarks.shapes import load_shape, random_prompt
 from minillm import SamplingParams
+from minillm.bench.record import Record, median_seconds
+from minillm.bench.shapes import load_shape, random_prompt
 
 TOKENS = 4096
 

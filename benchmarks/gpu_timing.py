@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from triton.testing import do_bench
 
-from benchmarks.record import Record
+from minillm.bench.record import Record
 
 
 def microseconds(run: Callable[[], Any]) -> float:

@@ -2,8 +2,8 @@
 
 import time
 
-from benchmarks.record import Record
 from minillm import LLM, SamplingParams
+from minillm.bench.record import Record
 from minillm.course import tiny_model
 
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.gpu_timing import add_ceilings, microseconds, randn
-from benchmarks.record import Record
+from minillm.bench.record import Record
 from minillm.ops.table import TORCH_OPS, triton_ops
 
 VOCAB, PROMPT, OUTPUT = 151_936, 128, 256

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.record import Record, median_seconds
-from benchmarks.shapes import load_shape, random_prompt
 from minillm import LLM, SamplingParams
+from minillm.bench.record import Record, median_seconds
+from minillm.bench.shapes import load_shape, random_prompt
 
 STEPS, CALLS = 8, 500
 

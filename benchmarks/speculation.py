@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from benchmarks.record import Record, median_seconds
-from benchmarks.shapes import load_shape, random_prompt
 from minillm import LLM, SamplingParams
+from minillm.bench.record import Record, median_seconds
+from minillm.bench.shapes import load_shape, random_prompt
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 MISSPELT = [

@@ -1,4 +1,4 @@
-"""`minillm generate` and `minillm chat`."""
+"""`minillm generate`, `minillm chat` and `minillm bench`."""
 
 import argparse
 import os
@@ -55,6 +55,21 @@ SPECULATION_FLAGS: dict[str, dict[str, Any]] = {
     "prompt_lookup_min": {"type": int, "help": "shortest ending to look up (default: 2)"},
     "disable_by_batch_size": {"type": int, "help": "no guesses above this batch (default: 8)"},
 }
+BENCH_FLAGS: dict[str, dict[str, Any]] = {
+    "model": {
+        "default": DEFAULT_MODEL,
+        "help": "a hub name, a folder, or a shape to fill with random weights: qwen3-0.6b, "
+        "llama-3.2-1b, qwen2.5-1.5b or llama-3.1-8b (default: %(default)s)",
+    },
+    "engine": {"default": "minillm", "help": "minillm, vllm or transformers (default: minillm)"},
+    "workloads": {
+        "help": "names with commas between. A GPU's default: single, small, offline, penalties, "
+        "prefix, prefill, long. A CPU's: cpu-single, cpu-batch, cpu-prefix. Also: mixed"
+    },
+    "repeats": {"type": int, "default": 3, "help": "timed runs of each workload (default: 3)"},
+    "options": {"metavar": "JSON", "help": "more keywords for the engine's LLM(...)"},
+    "json": {"metavar": "FILE", "help": "write the results here too, replacing the file"},
+}
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -76,6 +91,10 @@ def make_parser() -> argparse.ArgumentParser:
             group = command.add_argument_group(title)
             for name, options in flags.items():
                 group.add_argument("--" + name.replace("_", "-"), **options)
+    bench_parser = commands.add_parser("bench", help="time an engine on fixed workloads")
+    bench_parser.set_defaults(run=bench)
+    for name, options in BENCH_FLAGS.items():
+        bench_parser.add_argument("--" + name, **options)
     return parser
 
 
@@ -101,7 +120,8 @@ def report_drafts(llm: LLM) -> None:
         print(f"{accepted} of {drafted} draft tokens accepted{share}", file=sys.stderr)
 
 
-def generate(args: argparse.Namespace, params: SamplingParams) -> None:
+def generate(args: argparse.Namespace) -> None:
+    params = SamplingParams(**given(args, SAMPLING_FLAGS))
     llm = load(args)
     start, show_bar = time.perf_counter(), sys.stderr.isatty()
     if args.chat:
@@ -122,7 +142,8 @@ def generate(args: argparse.Namespace, params: SamplingParams) -> None:
     report_drafts(llm)
 
 
-def chat(args: argparse.Namespace, params: SamplingParams) -> None:
+def chat(args: argparse.Namespace) -> None:
+    params = SamplingParams(**given(args, SAMPLING_FLAGS))
     llm = load(args)
     if not llm.get_tokenizer().chat_template:
         raise ValueError(f"{args.model} has no chat template: use `minillm generate`")
@@ -154,10 +175,16 @@ def reply(llm: LLM, messages: list[dict[str, str]], params: SamplingParams) -> s
     return text
 
 
+def bench(args: argparse.Namespace) -> None:
+    from minillm.bench.command import run
+
+    run(args)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     args = make_parser().parse_args(argv)
     try:
-        args.run(args, SamplingParams(**given(args, SAMPLING_FLAGS)))
+        args.run(args)
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (ValueError, OSError) as error:

@@ -3,9 +3,8 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from minillm.bench.record import FORMAT_VERSION
 from minillm.model.files import read_json
-
-FORMAT_VERSION = 1
 
 
 class Recorded(NamedTuple):

@@ -1,0 +1,80 @@
+"""The shapes of real models, to be filled with random weights. They say nothing about text."""
+
+import json
+import random
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from minillm import LLM
+from minillm.model.config import ARCHITECTURES
+
+CONTEXT = 16_384  # holds the longest workload
+TOKEN_IDS = 10_000  # prompts are drawn from below this
+
+SIZES = (
+    "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads",
+    "num_key_value_heads", "head_dim", "max_position_embeddings", "tie_word_embeddings",
+)  # fmt: skip
+QWEN = {
+    "vocab_size": 151_936,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1e6,
+    "bos_token_id": 151_643,
+    "eos_token_id": 151_645,
+}
+
+
+def llama(rope_factor: float) -> dict[str, Any]:
+    return {
+        "vocab_size": 128_256,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 5e5,
+        "rope_scaling": {
+            "rope_type": "llama3",
+            "factor": rope_factor,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 8192,
+        },
+        "bos_token_id": 128_000,
+        "eos_token_id": 128_001,
+    }
+
+
+def config(family: str, rest: dict[str, Any], *sizes: int) -> dict[str, Any]:
+    named = {"architectures": [ARCHITECTURES[family]], "model_type": family, "hidden_act": "silu"}
+    return named | {"torch_dtype": "bfloat16"} | rest | dict(zip(SIZES, sizes, strict=True))
+
+
+SHAPES = {
+    "qwen3-0.6b": config("qwen3", QWEN, 1024, 3072, 28, 16, 8, 128, 40_960, True),
+    "llama-3.2-1b": config("llama", llama(32.0), 2048, 8192, 16, 32, 8, 64, 131_072, True),
+    "qwen2.5-1.5b": config("qwen2", QWEN, 1536, 8960, 28, 12, 2, 128, 32_768, True),
+    "llama-3.1-8b": config("llama", llama(8.0), 4096, 14_336, 32, 32, 8, 128, 131_072, False),
+}
+
+
+def write_shape(name: str, parent: str) -> Path:
+    """A model's folder with only config.json in it."""
+    folder = Path(parent, name)
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(SHAPES[name]))
+    return folder
+
+
+def load_shape(name: str, draft: str | None = None, **options: Any) -> LLM:
+    with tempfile.TemporaryDirectory() as scratch:
+        if draft:
+            options["speculative_config"] = {
+                "model": write_shape(draft, scratch),
+                "num_speculative_tokens": 4,
+            }
+        options.setdefault("max_model_len", CONTEXT)
+        folder = write_shape(name, scratch)
+        return LLM(folder, load_format="dummy", skip_tokenizer_init=True, **options)
+
+
+def random_prompt(length: int) -> list[int]:
+    """New ids on each call, so that no run finds another's in the prefix cache."""
+    return random.choices(range(TOKEN_IDS), k=length)
