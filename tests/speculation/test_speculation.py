@@ -117,10 +117,9 @@ def test_the_gather_applies_to_target_and_draft(gather):
 @pytest.mark.real_model
 @pytest.mark.parametrize("k", [0, 1, 4])
 def test_earlier_drafts_count_once_and_rejected_ones_never(k, real_reference):
-    llm, params = (
-        make_llm(DEFAULT_MODEL, speculative_config=lookup(k)),
-        greedy(40, frequency_penalty=0.3),
-    )
+    # Looking up single tokens puts a draft, at every k, where the penalty ends the run of "red".
+    llm = make_llm(DEFAULT_MODEL, speculative_config=lookup(k) | {"prompt_lookup_min": 1})
+    params = greedy(40, frequency_penalty=0.3)
     assert_baseline(real_reference, generate(llm, RED, params), params)
     assert k == 0 or 0 < acceptance(llm) < 1
 
