@@ -70,7 +70,8 @@ def exact(query: Tensor, keys: Tensor, values: Tensor, spec: AttentionSpec) -> T
 
 def each_query(batch: Batch) -> tuple[Tensor, Tensor]:
     """For each new token: its sequence's block table, and how many keys it sees."""
-    owners, lengths = [], []
+    owners: list[int] = []
+    lengths: list[int] = []
     for seq, (new, total) in enumerate(zip(batch.query_lens, batch.seq_lens, strict=True)):
         owners += [seq] * new
         lengths += range(total - new + 1, total + 1)

@@ -80,6 +80,7 @@ def reads_unwritten_slots(*case):
         (checkers.window_attention, with_window(lambda w: w + 1), "one key too many"),
         (checkers.window_attention, with_window(lambda w: w - 1), "max(length - window, 0)"),
         (checkers.window_attention, reads_unwritten_slots, "holds NaN"),
+        (checkers.window_attention, loop_attention, "Start the loop over tiles at the window"),
     ],
 )
 def test_a_wrong_answer_gets_its_hint(checker, answer, hint, capsys):

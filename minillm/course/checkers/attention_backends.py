@@ -61,3 +61,10 @@ def window_attention(backend: Callable[..., Tensor]) -> None:
             ):
                 hint = its_hint
         raise Mistake(f"The output is wrong {where}.", hint)
+
+    case.cache.values[case.batch.tables[0, 0]] = torch.nan  # far behind the last case's window
+    if backend(*case).isnan().any():
+        raise Mistake(
+            "The output is right, but it loads values from before the window.",
+            "Start the loop over tiles at the window, and not at 0.",
+        )

@@ -103,14 +103,12 @@ def tiles_over_blocks(reads: Sequence[tuple[Tensor, Tensor, Tensor]], pages: Ten
             if is_live and place == 0:
                 ends = (block * pitch + size / 2, 1.05), (x + size / 2, 3.95)
                 ax.annotate("", *ends, arrowprops={"arrowstyle": "-|>", "color": INK})
-            for at in ((x, 4), (block * pitch + place, 0)) if is_live else ():
-                cell(*at, colour)
+            cell(x, 4, colour if is_live else PALE)
             label = str(position) if is_live else "x"
             ax.text(x + 0.5, 4.5, label, ha="center", va="center", size=10)
             if is_live:
+                cell(block * pitch + place, 0, colour)
                 ax.text(block * pitch + place + 0.5, 0.5, label, ha="center", va="center", size=10)
-            else:
-                cell(x, 4, PALE)
             position += 1
     ax.set(xlim=(-0.5, width + 0.5), ylim=(-0.9, 5.9), xticks=[])
     ax.set_yticks([0.5, 2.5, 4.5], ["the pool", "block table", "positions"])
