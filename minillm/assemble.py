@@ -66,9 +66,8 @@ class Toolkit:
 
     def make_ops(self) -> Ops:
         kernels = {}
-        if (
-            self.use_triton
-        ):  # an eager step is bound by the host, which Triton's products would slow
+        if self.use_triton:
+            # An eager step is bound by the host, which Triton's products would slow.
             kernels = triton_ops(fp8_in_torch=self.fp8_in_torch, matvec=self.use_graphs)
         cache = OutputCache(CACHED_OUTPUT_ROWS) if self.options.cache_outputs else None
         return Ops(self.attention, kernels, self.options.ops or {}, cache)

@@ -25,8 +25,9 @@ def attend_keys(
     for start in range(first, last, TILE):
         key_positions = start + tl.arange(0, TILE)
         live = key_positions < last if MASKED else tl.full([TILE], True, tl.int1)
-        blocks = tl.load(table_ptr + key_positions // BLOCK_SIZE, mask=live, other=0).to(tl.int64)
-        slots = (blocks * KV_HEADS + tl.program_id(0)) * BLOCK_SIZE + key_positions % BLOCK_SIZE
+        unsigned = key_positions.to(tl.uint32)  # which divides by a shift alone
+        blocks = tl.load(table_ptr + unsigned // BLOCK_SIZE, mask=live, other=0).to(tl.int64)
+        slots = (blocks * KV_HEADS + tl.program_id(0)) * BLOCK_SIZE + unsigned % BLOCK_SIZE
         # Slots past the end may hold NaN, which even a weight of 0 would let through.
         offsets, readable = slots[:, None] * DIM + dims, live[:, None] & (dims < DIM)
         keys = tl.load(keys_ptr + offsets, mask=readable, other=0.0).to(query.dtype)
@@ -70,8 +71,6 @@ def start_rows(query_ptr, offsets, live, keys_ptr):
     """The queries, and their output, top score and total weight before any key."""
     query = tl.load(query_ptr + offsets, mask=live, other=0.0)
     if keys_ptr.dtype.element_ty.is_fp8() and query.dtype == tl.bfloat16:
-        query = query.to(
-            tl.float16
-        )  # FP8 widens to float16 in one instruction, but not to bfloat16
+        query = query.to(tl.float16)  # FP8 widens to this in one instruction, and not to bfloat16
     total = tl.zeros([query.shape[0]], tl.float32)
     return query, tl.zeros(query.shape, tl.float32), total + LOWEST, total

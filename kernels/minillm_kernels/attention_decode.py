@@ -70,11 +70,8 @@ def shared_prefix_kernel(
     DIM_PAD: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr, DECODE_TILE: tl.constexpr,
 ):  # fmt: skip
     """Grid: (KV head, split, tile of sequences), each with one query. It fills the last parts."""
-    split, splits, first_seq = (
-        tl.program_id(1),
-        tl.num_programs(1),
-        tl.program_id(2) * (ROWS // GROUP),
-    )
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    first_seq = tl.program_id(2) * (ROWS // GROUP)
     count = tl.minimum(num_seqs - first_seq, ROWS // GROUP)
     seqs, offsets, live = query_rows(first_seq, count, KV_HEADS, GROUP, DIM, ROWS, DIM_PAD)
     query, output, top, total = start_rows(query_ptr, offsets, live, keys_ptr)
@@ -82,9 +79,7 @@ def shared_prefix_kernel(
     shared_len = tl.load(shared_len_ptr) // DECODE_TILE * DECODE_TILE  # where decode_kernel starts
     share = tl.cdiv(shared_len, splits * TILE) * TILE
     first, last = split * share, tl.minimum((split + 1) * share, shared_len)
-    table_ptr = (
-        tables_ptr + tl.load(rows_ptr).to(tl.int64) * tables_stride
-    )  # any sequence's will do
+    table_ptr = tables_ptr + tl.load(rows_ptr).to(tl.int64) * tables_stride  # any one's will do
     output, top, total = attend_keys(
         query, shared_len + seqs, output, top, total, keys_ptr, values_ptr, table_ptr, first, last,
         scale, KV_HEADS, BLOCK_SIZE, DIM, 0, TILE, True,
