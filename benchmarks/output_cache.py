@@ -5,7 +5,6 @@ Each mode runs in a process of its own, since the caching allocator is chosen at
 
 import multiprocessing
 import os
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -73,12 +72,15 @@ def measure(mode: str) -> list[dict[str, Any]]:
 
 
 def main() -> None:
-    record = Record("output_cache")
-    for mode in ("eager", "graphs", "no caching allocator"):
+    processes = {}
+    for mode in ("eager", "graphs", "no caching allocator"):  # they start together, and take turns
         if mode == "no caching allocator":
             os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            for row in process.submit(measure, mode).result():
+        processes[mode] = multiprocessing.get_context("spawn").Pool(1)
+    record = Record("output_cache")
+    for mode, process in processes.items():
+        with process:
+            for row in process.apply(measure, [mode]):
                 record.add(**row)
 
 
