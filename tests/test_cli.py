@@ -1,5 +1,7 @@
 import io
 import re
+import socket
+import sys
 
 import pytest
 
@@ -54,3 +56,32 @@ def test_chat_keeps_its_history_and_survives_a_full_context(capsys, monkeypatch)
 def test_bad_input_gives_one_line(capsys, flags, message):
     status, out, err = run(capsys, "generate", "hi", *flags)
     assert (status, out) == (2, "") and message in err and err.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--port", "70000"], "port must be"),
+        (["--api-key", ""], "API key must"),
+        (["--max-num-queued-reqs", "0"], "max_num_queued_reqs must be"),
+        ([], "no folder"),
+    ],
+)
+def test_serve_refuses_bad_flags_before_it_loads_the_model(capsys, flags, message):
+    assert main(["serve", "./missing", "--port", "0", *flags]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_serve_names_a_port_that_is_taken(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert main(["serve", "./missing", "--port", str(port)]) == 2
+    assert f"cannot listen on 127.0.0.1, port {port}" in capsys.readouterr().err
+
+
+def test_serve_names_the_extra_that_it_needs(capsys, monkeypatch):
+    for name in ("minillm.server.command", "minillm.server.run"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    assert main(["serve", "./missing"]) == 2
+    assert "serving needs uvicorn" in (error := capsys.readouterr().err) and "[serve]" in error

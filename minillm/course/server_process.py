@@ -1,0 +1,83 @@
+"""`minillm serve` in a process of its own, on a free port of this machine."""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from http.client import HTTPConnection
+from pathlib import Path
+from typing import Any, Self
+
+START_SECONDS = 600  # a first start may download the model, or compile kernels
+
+
+def health(url: str) -> dict[str, Any]:
+    with closing(HTTPConnection(url.removeprefix("http://"), timeout=60)) as connection:
+        connection.request("GET", "/health")
+        return json.load(connection.getresponse())
+
+
+def wait_for_health(url: str, holds: Callable[[dict[str, Any]], Any]) -> dict[str, Any]:
+    deadline = time.monotonic() + 120
+    while not holds(state := health(url)):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"the server's health is still {state}")
+        time.sleep(0.01)
+    return state
+
+
+def is_idle(state: dict[str, Any]) -> bool:
+    return not (state["queued"] or state["running"] or state["free_blocks"] < state["total_blocks"])
+
+
+class ServerProcess:
+    """Starts at once, and `url` waits until it serves. It ends with this object at the latest."""
+
+    def __init__(
+        self,
+        *arguments: object,
+        program: Sequence[str] = ("-m", "minillm"),
+        env: Mapping[str, str] | None = None,
+    ) -> None:
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "log")
+        command = [sys.executable, *program, "serve", *map(str, arguments), "--port", "0"]
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=env)
+        weakref.finalize(self, self.process.kill)
+        self._url: str | None = None
+
+    @property
+    def log(self) -> str:
+        return self._log.read_text(errors="replace")
+
+    @property
+    def url(self) -> str:
+        deadline = time.monotonic() + START_SECONDS
+        while self._url is None:
+            if found := re.search(r"^Serving .* at (\S+)/v1$", self.log, re.MULTILINE):
+                self._url = found[1]
+            elif self.process.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(f"the server did not start:\n{self.log}")
+            else:
+                time.sleep(0.05)
+        return self._url
+
+    def stop(self) -> int:
+        """Sends SIGTERM, and returns the exit status."""
+        self.process.terminate()
+        try:
+            return self.process.wait(60)
+        finally:
+            self.process.kill()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()

@@ -1,0 +1,6 @@
+"""OpenAI's HTTP API on top of the engine. It needs the `serve` extra.
+
+A request is checked (`schemas`, `order`), and given to the thread that steps the engine (`worker`).
+What each step adds to it collects in a mailbox (`mailboxes`), from where it is put in OpenAI's
+format (`replies`, `logprobs`) and sent (`answer`). `app` has the routes, and `run` starts it all.
+"""

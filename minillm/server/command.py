@@ -1,0 +1,35 @@
+"""`minillm serve`."""
+
+import argparse
+import gc
+import os
+import signal
+import sys
+from collections.abc import Callable
+from ipaddress import ip_address
+
+from minillm.llm import LLM
+from minillm.server.limits import MAX_QUEUED
+from minillm.server.mailboxes import Mailboxes
+from minillm.server.run import Server, listen
+from minillm.validation import check_int
+
+
+def run(args: argparse.Namespace, load: Callable[[], LLM]) -> None:
+    api_key = os.environ.get("MINILLM_API_KEY") if args.api_key is None else args.api_key
+    if api_key is not None and not (api_key.isascii() and api_key.split() == [api_key]):
+        raise ValueError("the API key must be ASCII, with no spaces, and not empty")
+    check_int("max_num_queued_reqs", args.max_num_queued_reqs, 1, optional=True)
+    name = args.served_model_name or args.model
+    # The port first, so that one that is taken does not wait for a download.
+    with listen(args.host, args.port) as listener, load() as llm:
+        mailboxes = Mailboxes(args.max_num_queued_reqs or MAX_QUEUED)
+        server = Server(llm.engine, listener, name, api_key, mailboxes)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: server.stop())
+        if api_key is None and not ip_address(listener.getsockname()[0]).is_loopback:
+            print("With no --api-key, anyone who reaches this port can use it.", file=sys.stderr)
+        gc.freeze()  # or each full collection would walk all of PyTorch while every stream waits
+        print(f"Serving {name} at {server.url}/v1", file=sys.stderr, flush=True)
+        if not server.run():
+            raise SystemExit(1)

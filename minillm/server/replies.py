@@ -1,0 +1,125 @@
+"""Pieces of an answer as OpenAI's JSON. Plain dicts: this runs for every event of every stream."""
+
+import json
+import time
+from abc import ABC, abstractmethod
+from typing import Any
+
+from minillm.server.logprobs import chat_logprobs, completion_logprobs, prompt_offsets
+from minillm.server.mailboxes import Mailbox, Piece
+from minillm.text.detokenizer import Detokenizer
+from minillm.text.tokenizer import Tokenizer
+
+Json = dict[str, Any]
+to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
+def event(content: Json) -> str:
+    """A server-sent event. JSON escapes line breaks, so no text can end it early."""
+    return f"data: {to_json(content)}\n\n"
+
+
+class Reply(ABC):
+    """Follows one answer. An answer that is not streamed is one piece for each choice."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, mailbox: Mailbox, tokenizer: Tokenizer, model_name: str) -> None:
+        self.order, self.tokenizer = mailbox.order, tokenizer
+        body = self.order.body
+        self.head: Json = {
+            "id": f"{self.id_prefix}-{mailbox.id}",
+            "object": self.chunk_object if body.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": model_name,
+        }
+        if body.stream_options and body.stream_options.include_usage:
+            self.head["usage"] = None  # until the last chunk
+        self.num_new_tokens = self.num_cached_tokens = 0
+
+    def whole(self, pieces: list[Piece]) -> str:
+        choices = [self._choice(piece) for piece in pieces]
+        return to_json(self.head | {"choices": choices, "usage": self._usage()})
+
+    def events(self, pieces: list[Piece]) -> str:
+        return "".join([event(self.head | {"choices": [self._choice(p)]}) for p in pieces])
+
+    def last_events(self) -> str:
+        usage = self.head | {"choices": [], "usage": self._usage()}
+        return (event(usage) if "usage" in self.head else "") + "data: [DONE]\n\n"
+
+    @abstractmethod
+    def content(self, piece: Piece) -> Json:
+        """A choice's text and logprobs."""
+
+    def _choice(self, piece: Piece) -> Json:
+        self.num_new_tokens += len(piece.token_ids)
+        if piece.is_first and piece.index % self.order.params.n == 0:
+            self.num_cached_tokens += piece.result.num_cached_tokens
+        choice = {"index": piece.index, **self.content(piece), "finish_reason": piece.finish_reason}
+        if self.order.body.return_token_ids:
+            choice["token_ids"] = piece.token_ids
+        return choice
+
+    def _usage(self) -> Json:
+        num_prompt_tokens = sum(len(prompt.token_ids) for prompt in self.order.prompts)
+        return {
+            "prompt_tokens": num_prompt_tokens,
+            "completion_tokens": self.num_new_tokens,
+            "total_tokens": num_prompt_tokens + self.num_new_tokens,
+            "prompt_tokens_details": {"cached_tokens": self.num_cached_tokens},
+        }
+
+
+class ChatReply(Reply):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def content(self, piece: Piece) -> Json:
+        # The role comes with the first token: sent ahead, clients would time it as that token.
+        message = ({"role": "assistant"} if piece.is_first else {}) | {"content": piece.text}
+        top = self.order.params.logprobs
+        logprobs = None if top is None else chat_logprobs(self.tokenizer, piece.logprobs, top)
+        return {"delta" if self.order.body.stream else "message": message, "logprobs": logprobs}
+
+
+class CompletionReply(Reply):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, mailbox: Mailbox, tokenizer: Tokenizer, model_name: str) -> None:
+        super().__init__(mailbox, tokenizer, model_name)
+        self._cursors: dict[int, tuple[Detokenizer, int]] = {}  # for each choice's text_offset
+
+    def content(self, piece: Piece) -> Json:
+        echoes = self.order.echo and piece.is_first
+        echoed = self._prompt_text(piece) if echoes else ""
+        if self.order.params.logprobs is None:
+            return {"text": echoed + piece.text, "logprobs": None}
+        prompt = piece.result.prompt_token_ids if echoes else []
+        scores = (piece.result.prompt_logprobs or []) if echoes else []
+        offsets = prompt_offsets(self.tokenizer, prompt, echoed) if echoes else []
+        logprobs = completion_logprobs(
+            self.tokenizer,
+            prompt + piece.token_ids,
+            [*scores, *piece.logprobs],
+            offsets + self._offsets(piece),
+        )
+        return {"text": echoed + piece.text, "logprobs": logprobs}
+
+    def _prompt_text(self, piece: Piece) -> str:
+        text, token_ids = self.order.prompts[piece.index // self.order.params.n]
+        return self.tokenizer.decode(token_ids) if text is None else text
+
+    def _offsets(self, piece: Piece) -> list[int]:
+        """Where each new token starts, counted from the start of the prompt."""
+        if piece.is_first:
+            skip = self.order.params.skip_special_tokens
+            detokenizer = Detokenizer(self.tokenizer, piece.result.prompt_token_ids, skip)
+            self._cursors[piece.index] = detokenizer, len(self._prompt_text(piece))
+        (detokenizer, offset), offsets = self._cursors[piece.index], []
+        for token_id in piece.token_ids:
+            offsets.append(offset)
+            offset += len(detokenizer.add(token_id))
+        self._cursors[piece.index] = detokenizer, offset
+        return offsets
