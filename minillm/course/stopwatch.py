@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from minillm.course.setup import HAS_GPU
+from minillm.course.setup import HAS_GPU, model_name
 
 
 def now() -> float:
@@ -33,3 +34,12 @@ def this_machine() -> str:
         return torch.cuda.get_device_name()
     threads = torch.get_num_threads()
     return f"a CPU with {threads} thread{'s' * (threads > 1)}"
+
+
+def model_label() -> str:
+    name = Path(model_name()).name
+    return "The tiny random model" if name.startswith("tiny-") else name
+
+
+def measured_here() -> str:
+    return f"{model_label()} in float32, measured on {this_machine()}."

@@ -1,4 +1,10 @@
-"""Solutions to the exercises of lesson 03."""
+"""Solutions to the exercises of lesson 03.
+
+Exercise 2. It would set aside 1,000 tokens for each answer of 50, and run few requests in a pool
+that is mostly empty: lesson 02's reservation again.
+
+Exercise 3. Short prompts gain and the longest lose. The median wait falls, and the worst rises.
+"""
 
 import math
 

@@ -1,4 +1,9 @@
-"""Solutions to the exercises of lesson 02."""
+"""Solutions to the exercises of lesson 02.
+
+Exercise 3. Hits never fade, so a system prompt that has been replaced keeps its blocks, while the
+new one, with no hits yet, is evicted before it can earn any. LRU has no such memory. Policies that
+count hits therefore let the counts decay.
+"""
 
 import torch
 from torch import Tensor

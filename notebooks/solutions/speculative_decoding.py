@@ -1,4 +1,8 @@
-"""Solutions to lesson 05."""
+"""Solutions to lesson 05.
+
+Exercise 2. No. Rejection sampling accepts the draft with probability p[draft], which is also the
+chance that the target's own sample is the draft. For lookup, the engine's method loses nothing.
+"""
 
 from collections import Counter
 from itertools import pairwise

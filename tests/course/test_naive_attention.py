@@ -22,7 +22,7 @@ def assert_engine_runs_on(attend, model):
         course.Reference(model).assert_tokens(prompt, result.outputs[0].token_ids)
 
 
-@pytest.mark.parametrize("name", ["my_attend", "window_mask"])
+@pytest.mark.parametrize("name", ["my_attend", "window_mask", "batch_to_reach"])
 def test_the_solution_passes_and_the_stub_is_not_attempted(name, capsys):
     assert course.check(getattr(checkers, name), getattr(SOLVED, name))
     assert not course.check(getattr(checkers, name), stub("01_naive_attention", name))
@@ -74,6 +74,13 @@ def finite_penalty(query, keys, values, spec):
         (checkers.window_mask, lambda n, t, w: SOLVED.window_mask(t, t, w)[:n], "total - new + i"),
         (checkers.window_mask, lambda n, t, w: ~SOLVED.window_mask(n, t, w), "True means visible"),
         (checkers.window_mask, lambda n, t, w: SOLVED.window_mask(n, t, w).float(), "of floats"),
+        (checkers.batch_to_reach, lambda i, f, shared, own: i * shared / f, "n * own_bytes"),
+        (
+            checkers.batch_to_reach,
+            lambda i, f, shared, own: i * shared // (f - i * own),
+            "round up",
+        ),
+        (checkers.batch_to_reach, lambda *given: SOLVED.batch_to_reach(*given) or 1, "stays below"),
     ],
 )
 def test_a_wrong_answer_gets_its_hint(checker, answer, hint, capsys):

@@ -70,3 +70,19 @@ def window_mask(mask_of: Callable[[int, int, int], Tensor]) -> None:
                     f"{position} sees keys {seen}, not {expected}.",
                     hint,
                 )
+
+
+def batch_to_reach(answer: Callable[[float, float, float, float], Any]) -> None:
+    never = "As the batch grows, the intensity rises towards flops / own_bytes, and stays below it."
+    for intensity, own_bytes, right, hint in (
+        (2, 0, 4, "A batch of n does n * flops, and reads the shared bytes once."),
+        (2, 5, 5, "A batch of n also reads n * own_bytes."),
+        (2, 10, 7, "A batch is a whole number of sequences: round up."),
+        (0.25, 10, 1, "One sequence may be enough, and a batch has at least one."),
+        (6, 10, None, never),
+        (5, 10, None, never),
+    ):
+        arguments = intensity, 50, 100, own_bytes
+        result = answer(*arguments)
+        if result != right:
+            raise Mistake(f"batch_to_reach{arguments} is {result!r}, not {right}.", hint)

@@ -8,8 +8,8 @@ import torch
 from matplotlib.patches import Rectangle
 from torch import Tensor
 
-from minillm.course.figures.naive_attention import measured_here, model_label
 from minillm.course.recorded import Recorded
+from minillm.course.stopwatch import measured_here, model_label
 from minillm.course.style import (
     BLUE,
     GREEN,

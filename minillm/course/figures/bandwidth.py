@@ -3,7 +3,7 @@
 from minillm.course import style
 from minillm.course.recorded import Recorded
 
-NAMES = {"triton": "our kernel", "torch": "PyTorch twin"}
+NAMES = {"triton": "minillm's kernel", "torch": "PyTorch twin"}
 
 
 def against_copy(data: Recorded, *ops: str) -> None:
@@ -13,7 +13,7 @@ def against_copy(data: Recorded, *ops: str) -> None:
         max(data.where(op=ops[-1], impl=impl), key=lambda row: row["rows"]) for impl in NAMES
     )
     fig, axes = style.figure(
-        f"At {ours['rows']:,} rows: "
+        f"At {ours['rows']:,} rows, the kernel has "
         f"{ours['gb_per_s'] / copy['gb_per_s']:.0%} of a copy's bandwidth, and "
         f"{twin['microseconds'] / ours['microseconds']:.0f} times the PyTorch twin's",
         columns=2,

@@ -2,19 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
-from pathlib import Path
 
 import numpy as np
-import torch
 
-from minillm.course.setup import HAS_GPU, model_name
+from minillm.course.stopwatch import measured_here
 from minillm.course.style import BLUE, GREY, INK, MARKERS, ORANGE, figure, footnote, log_axis
 from minillm.course.trace import Trace
-
-
-def measured() -> str:
-    device = torch.cuda.get_device_name() if HAS_GPU else "this machine's CPU"
-    return f"{Path(model_name()).name} in float32 on {device}"
 
 
 def token_timeline(traces: Mapping[int, Trace], reader: str, newcomer: str) -> None:
@@ -45,7 +38,7 @@ def token_timeline(traces: Mapping[int, Trace], reader: str, newcomer: str) -> N
     ax.set_xlim(left=0)
     entries = dict(zip(*reversed(ax.get_legend_handles_labels()), strict=True))
     ax.legend(entries.values(), entries, ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))
-    footnote(fig, f"Measured with {measured()}.")
+    footnote(fig, measured_here())
 
 
 def latency_under_load(rates: Sequence[float], traces: Mapping[str, Sequence[Trace]]) -> None:
@@ -80,4 +73,4 @@ def latency_under_load(rates: Sequence[float], traces: Mapping[str, Sequence[Tra
         else:
             ax.set_ylim(bottom=0)
     axes[0].legend(loc="lower right")
-    footnote(fig, f"Simulated: the engine's scheduler, with step times fitted to {measured()}.")
+    footnote(fig, f"The engine's scheduler on a simulated clock. Step times: {measured_here()}")

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch, Rectangle
 
 from minillm.course.recorded import Recorded
+from minillm.course.stopwatch import measured_here, model_label
 from minillm.course.style import BLUE, GREY, INK, ORANGE, PALE, SKY, figure, footnote
 from minillm.engine import Plan
 
@@ -44,19 +45,19 @@ def rows_per_step(plans: Sequence[Plan]) -> None:
         cells = [(chunk, p) for chunk in plan.chunks for p in range(chunk.start, chunk.end)]
         for row, (chunk, p) in enumerate(cells):
             look = sampled if p in chunk.sampled else scored if p in chunk.scored else dropped
-            ax.add_patch(Rectangle((row - 0.46, step + 0.58), 0.92, 0.84, **look))
+            ax.add_patch(Rectangle((row - 0.46, step - 0.42), 0.92, 0.84, **look))
             font = {"color": "white", "weight": "bold"} if look is sampled else {}
             name = f"{chunk.request.request_id}{p}"
-            ax.text(row, step + 1, name, ha="center", va="center", **font)
-        ax.text(width - 0.3, step + 1, f"{kept[step]} of {plan.num_tokens} kept", va="center")
-    ax.set(xlim=(-0.6, width + 1.6), ylim=(len(plans) + 0.6, 0.4), ylabel="step")
-    ax.set(xticks=range(width), yticks=range(1, len(plans) + 1), xlabel="row of the flat batch")
+            ax.text(row, step, name, ha="center", va="center", **font)
+        ax.text(width - 0.3, step, f"{kept[step]} of {plan.num_tokens} kept", va="center")
+    ax.set(xlim=(-0.6, width + 1.6), ylim=(len(plans) - 0.4, -0.6), ylabel="step")
+    ax.set(xticks=range(width), yticks=range(len(plans)), xlabel="row of the flat batch")
     handles = [Patch(label=name, **look) for name, look in ROLES.items()]
     ax.legend(handles=handles, ncols=3, loc="lower left", bbox_to_anchor=(0, 1))
     footnote(fig, "The engine's own plans. A15 is position 15 of request A.")
 
 
-def saving(flops: Sequence[tuple[int, int]], seconds: Sequence[float], source: str) -> None:
+def saving(flops: Sequence[tuple[int, int]], seconds: Sequence[float], num_tokens: int) -> None:
     """Without and then with the gather: FLOPs of the layers and of the head, and the time."""
     totals = [sum(pair) for pair in flops]
     title = (
@@ -72,7 +73,7 @@ def saving(flops: Sequence[tuple[int, int]], seconds: Sequence[float], source: s
     left.legend(ncols=2, loc="lower left", bbox_to_anchor=(0, 1))
     _pair(right, [1e3 * s for s in seconds], "measured (ms)")
     left.invert_yaxis()
-    footnote(fig, source)
+    footnote(fig, f"A prompt of {num_tokens} tokens. {measured_here()}")
 
 
 def recorded_saving(record: Recorded) -> None:
@@ -101,7 +102,6 @@ def scores_across_chunks(
     ours: Sequence[float],
     expected: Sequence[float],
     chunk_sizes: Sequence[int],
-    source: str,
 ) -> None:
     """`ours` and `expected` are the logprobs of every token but the first."""
     fig, ax = figure("A chunk's first token is scored by the chunk before it", size=(10, 4.6))
@@ -117,10 +117,10 @@ def scores_across_chunks(
     top = 1.2 * max(surprise)
     for step, size in enumerate(chunk_sizes):
         ax.axvline(edges[step] - 0.5, color=GREY, linestyle="--", linewidth=1.2)
-        ax.text(edges[step] + size / 2 - 0.5, top, f"step {step + 1}", ha="center", va="top")
+        ax.text(edges[step] + size / 2 - 0.5, top, f"step {step}", ha="center", va="top")
     ax.text(0, 0.02 * top, "no score", ha="center", va="bottom", rotation=90, color="#555555")
     ax.set_xticks(range(len(words)), [word.strip() or "(space)" for word in words], fontsize=12)
     ax.set(xlabel="token of the prompt", ylabel="minus logprob (nats)", ylim=(0, top))
     ax.set_xlim(-0.5, len(words) - 0.5)
     ax.legend(ncols=3, loc="lower left", bbox_to_anchor=(0, 1))
-    footnote(fig, source)
+    footnote(fig, f"{model_label()}, {max(chunk_sizes)} tokens a step.")

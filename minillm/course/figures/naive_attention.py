@@ -9,8 +9,7 @@ from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from minillm.course.setup import model_name
-from minillm.course.stopwatch import this_machine
+from minillm.course.stopwatch import measured_here
 from minillm.course.style import (
     BLUE,
     GREEN,
@@ -28,15 +27,6 @@ NEEDED = {"facecolor": BLUE, "edgecolor": "white"}
 WASTED = {"facecolor": ORANGE, "edgecolor": "white", "hatch": "//"}
 MISSING = {"facecolor": "white", "edgecolor": RED, "hatch": "xx"}
 UNUSED = {"facecolor": PALE, "edgecolor": "white"}
-
-
-def model_label() -> str:
-    name = model_name().replace("\\", "/").rstrip("/").rpartition("/")[2]
-    return "The tiny random model" if name.startswith("tiny-") else name
-
-
-def measured_here() -> str:
-    return f"{model_label()} in float32, measured on {this_machine()}."
 
 
 def draw_cell(ax: Axes, row: int, column: int, look: Mapping[str, str]) -> None:
@@ -149,7 +139,8 @@ def roofline(
 ) -> None:
     """Each point is (FLOPs, bytes, seconds), by the number of tokens in the step."""
     fig, ax = figure(
-        "Memory limits a small decode step, and arithmetic limits a prefill", size=(10, 5)
+        "Memory sets the roof of a small decode step, and arithmetic that of a prefill",
+        size=(10, 5),
     )
     ridge = flop_rate / bandwidth
     intensities = [flop / moved for flop, moved, _ in (*decode.values(), *prefill.values())]

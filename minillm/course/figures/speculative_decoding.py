@@ -9,6 +9,7 @@ from matplotlib.patches import Patch, Rectangle
 from torch import Tensor
 
 from minillm.course.recorded import Recorded
+from minillm.course.stopwatch import measured_here, model_label
 from minillm.course.style import BLUE, GREY, INK, MARKERS, ORANGE, PALE, SKY, figure, footnote
 
 Round = tuple[int, int, list[int]]  # drafts made, drafts accepted, and the tokens that came out
@@ -20,7 +21,7 @@ REJECTED: dict[str, Any] = {"facecolor": PALE, "edgecolor": INK}
 OWN: dict[str, Any] = {"facecolor": PALE, "edgecolor": "white"}
 
 
-def step_cost(seconds: Mapping[int, float], source: str) -> None:
+def step_cost(seconds: Mapping[int, float]) -> None:
     """The time of one step against the number of tokens in it."""
     sizes, ms = list(seconds), [1e3 * s for s in seconds.values()]
     title = f"One step of {sizes[-1]} tokens took as long as {ms[-1] / ms[0]:.1f} steps of one"
@@ -29,11 +30,11 @@ def step_cost(seconds: Mapping[int, float], source: str) -> None:
     ax.plot(sizes, ms, "o-", color=BLUE, label="all in one step")
     ax.set(xlabel="tokens of one sequence", ylabel="time (ms)", xticks=sizes, ylim=(0, None))
     ax.legend()
-    footnote(fig, source)
+    footnote(fig, measured_here())
 
 
 def acceptance_text(
-    runs: Mapping[str, Sequence[Round]], decode: Callable[[list[int]], str], source: str
+    runs: Mapping[str, Sequence[Round]], decode: Callable[[list[int]], str]
 ) -> None:
     """Each run's text, with every token marked by where it came from."""
     laid_out = [_lay_out(rounds, decode) for rounds in runs.values()]
@@ -62,7 +63,7 @@ def acceptance_text(
         Patch(label="the target's, with no draft to judge", **OWN),
     ]
     axes[-1, 0].legend(handles=handles, ncols=3, loc="upper left", bbox_to_anchor=(0, 0))
-    footnote(fig, source)
+    footnote(fig, f"{model_label()}, greedy. The engine's own steps.")
 
 
 def _lay_out(
@@ -120,9 +121,7 @@ def sampled_against_exact(
     footnote(fig, f"{len(tokens):,} samples for each method.")
 
 
-def acceptance_by_method(
-    temperatures: Sequence[float], rates: Mapping[str, Tensor], source: str
-) -> None:
+def acceptance_by_method(temperatures: Sequence[float], rates: Mapping[str, Tensor]) -> None:
     """`rates` are [repeats, temperatures]. One that was computed exactly has a single repeat."""
     fig, ax = figure("Shared noise accepts nearly as many drafts as rejection sampling")
     places, looks = np.arange(len(temperatures)), [ACCEPTED, HATCHED, REJECTED]
@@ -135,12 +134,17 @@ def acceptance_by_method(
     ax.set_xticks(places, map(str, temperatures))
     ax.set(xlabel="temperature", ylabel="drafts accepted (%)", ylim=(0, 108))
     ax.legend(ncols=3, loc="lower left", bbox_to_anchor=(0, 1), columnspacing=1)
-    footnote(fig, source)
+    footnote(
+        fig, f"{model_label()} and its rounded copy, on one answer. Whisker: 2 standard errors."
+    )
 
 
-def speed_up(runs: Mapping[str, Mapping[int, tuple[float, float]]], source: str) -> None:
+def speed_up(runs: Mapping[str, Mapping[int, tuple[float, float]]]) -> None:
     """For each task and each k, 0 included: tokens per step, and seconds."""
-    title = "Lookup saves steps, and so time, only where there is text to copy"
+    best = (
+        f"{max(tokens for tokens, _ in run.values()):.1f} ({task})" for task, run in runs.items()
+    )
+    title = f"Tokens a step with lookup, at best: {', '.join(best)}"
     fig, (left, right) = figure(title, columns=2, sharey=True)
     for (name, run), marker in zip(runs.items(), MARKERS, strict=False):
         left.plot(list(run), [tokens for tokens, _ in run.values()], marker=marker, label=name)
@@ -149,7 +153,7 @@ def speed_up(runs: Mapping[str, Mapping[int, tuple[float, float]]], source: str)
     _against_k(right, list(run), "speed-up, measured (times)")
     left.legend(loc="upper left")
     right.tick_params(labelleft=True)
-    footnote(fig, source)
+    footnote(fig, f"Greedy, each timed once. {measured_here()}")
 
 
 def _against_k(ax: Axes, ks: Sequence[int], label: str) -> None:
