@@ -30,6 +30,10 @@ MODELS = {
     ),
     "mistral": ("mistral", {"sliding_window": None}),
     "mistral, window": ("mistral", {"sliding_window": 8}),
+    "mistral, window in some layers": (
+        "mistral",
+        {"sliding_window": 8, "layer_types": ["full_attention", "sliding_attention"]},
+    ),
     "gemma3": (
         "gemma3_text",
         GEMMA

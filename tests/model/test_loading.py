@@ -1,18 +1,11 @@
 import json
-import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from minillm import LLM
-from minillm.course import tiny_model
 from tests.helpers import assert_baseline, complete, generate, greedy, ids, make_llm
-
-
-@pytest.fixture
-def folder(tmp_path):
-    return shutil.copytree(tiny_model(), tmp_path / "my model")
 
 
 def edit_config(folder, **changes):
@@ -71,6 +64,8 @@ def test_wrong_weights(folder, changes, message):
         ),
         ({"rope_parameters": {"rope_type": "default", "rope_theta": 0}}, "rope_theta"),
         ({"num_key_value_heads": 0}, "num_key_value_heads"),
+        ({"max_position_embeddings": 0}, "max_position_embeddings"),
+        ({"model_type": "mistral", "architectures": None, "sliding_window": 0}, "sliding_window"),
         ({"rms_norm_eps": -1.0}, "rms_norm_eps"),
         ({"hidden_act": "relu"}, "activation.*relu"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
