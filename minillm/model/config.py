@@ -22,13 +22,9 @@ SIZES = (
     "intermediate_size",
     "num_hidden_layers",
     "num_attention_heads",
+    "max_position_embeddings",
 )
-UNSUPPORTED = (
-    "quantization_config",
-    "attn_logit_softcapping",
-    "final_logit_softcapping",
-    "use_bidirectional_attention",
-)
+UNSUPPORTED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
 
 
 @dataclass(frozen=True)
@@ -83,6 +79,9 @@ def check_supported(raw: dict[str, Any]) -> None:
             f"unsupported architecture {named[0]} (model_type {family!r}). "
             f"minillm runs {', '.join(ARCHITECTURES.values())}"
         )
+    for name in ("quantization_config", "quantization"):  # the second is MLX's
+        if raw.get(name):
+            raise ValueError(f"it sets {name}, but minillm does not run quantised weights")
     for name in UNSUPPORTED:
         if raw.get(name):
             raise ValueError(f"it sets {name}, which minillm does not support")
@@ -110,10 +109,12 @@ def from_transformers(hf: Any, eos_ids: list[int]) -> ModelConfig:
     if hf.num_attention_heads % hf.num_key_value_heads:
         raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
     window = None if family == "llama" else hf.sliding_window
-    if family in ("llama", "mistral"):
+    if family == "llama" or not getattr(hf, "layer_types", None):  # Mistral's may have none
         layer_types = ["sliding_attention" if window else "full_attention"] * hf.num_hidden_layers
     else:
         layer_types = list(hf.layer_types)
+    if "sliding_attention" in layer_types or family == "mistral":
+        check_int("sliding_window", window, 1, optional="sliding_attention" not in layer_types)
     rope = {kind: hf.rope_parameters[kind] if gemma else hf.rope_parameters for kind in layer_types}
     for kind, parameters in rope.items():
         check_choice("each of layer_types", kind, ["full_attention", "sliding_attention"])

@@ -1,10 +1,15 @@
 """Finding a model's files, in a folder or on the Hugging Face hub."""
 
+import codecs
 import json
 import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from minillm.model.folder_faults import check_folder
 from minillm.validation import refuse
 
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
@@ -18,12 +23,16 @@ def find_model(model: str | os.PathLike[str], *, weights: bool) -> Path:
     name = os.fspath(model)
     folder = Path(name).expanduser()
     if folder.is_dir():
+        check_folder(folder, weights)
         return folder
     if folder.exists():
-        raise ValueError(f"{name} is a file; give the folder that holds config.json")
+        raise ValueError(f"{name} is a file; give the folder with config.json and the safetensors")
     if isinstance(model, os.PathLike) or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise FileNotFoundError(f"there is no folder {name}")
-    return download(name, weights)
+    folder = download(name, weights)
+    if weights and not any(folder.glob("*.safetensors")):
+        raise FileNotFoundError(f"{name!r} has no safetensors, and minillm reads no .bin or GGUF")
+    return folder
 
 
 def download(name: str, weights: bool) -> Path:
@@ -61,6 +70,28 @@ def weight_files(folder: Path) -> list[Path]:
     if not isinstance(shards, dict) or not shards:
         raise ValueError(f"{index} has no weight_map")
     return [folder / name for name in sorted(set(shards.values()))]
+
+
+def is_plain_utf8(path: Path) -> bool:
+    """Editors on Windows may add a byte-order mark, or save as UTF-16."""
+    with path.open("rb") as file:
+        return not file.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_LE, codecs.BOM_BE))
+
+
+@contextmanager
+def in_plain_utf8(folder: Path) -> Iterator[Path]:
+    """For transformers, which reads nothing else: the folder, or a copy of its small files."""
+    paths = [path for pattern in SMALL_FILES for path in folder.glob(pattern)]
+    if all(map(is_plain_utf8, paths)):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as copy:
+        for path in paths:
+            content = path.read_bytes()
+            if not is_plain_utf8(path):
+                content = content.decode(json.detect_encoding(content)).encode()
+            Path(copy, path.name).write_bytes(content)
+        yield Path(copy)
 
 
 def read_json(path: Path) -> dict[str, Any]:

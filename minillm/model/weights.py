@@ -17,7 +17,7 @@ class Weights:
         self.untaken: dict[str, Path] = {}
         for path in weight_files(folder):
             if not path.exists():
-                raise FileNotFoundError(f"{folder} has no {path.name}{other_formats(folder)}")
+                raise FileNotFoundError(f"{folder} has no {path.name}")
             try:
                 with safe_open(path, framework="pt") as file:
                     self.untaken |= dict.fromkeys(file.keys(), path)
@@ -25,15 +25,17 @@ class Weights:
                 raise ValueError(f"{path} is truncated or damaged: {error}") from None
 
     def take(self, name: str, *shape: int) -> Tensor:
+        if (packed := name.removesuffix("weight") + "qweight") in self.untaken:
+            raise ValueError(f"the checkpoint has {packed}: minillm does not run quantised weights")
         if name not in self.untaken:
             raise ValueError(f"the checkpoint in {self.folder} is missing the weight {name}")
         tensor = self._read(name)
+        if not tensor.is_floating_point() or tensor.element_size() < 2:
+            raise ValueError(f"{name} is {tensor.dtype}: minillm does not run quantised weights")
         if tensor.shape != shape:
             raise ValueError(
                 f"{name} has shape {tuple(tensor.shape)}, but config.json implies {shape}"
             )
-        if not tensor.is_floating_point() or tensor.element_size() < 2:
-            raise ValueError(f"{name} is {tensor.dtype}: minillm does not run quantised weights")
         return tensor.to(self.device, self.dtype, copy=True)  # a copy lets the file be unmapped
 
     def take_scale(self, name: str) -> float:
@@ -70,8 +72,3 @@ class RandomWeights(Weights):
     def take(self, name: str, *shape: int) -> Tensor:
         tensor = torch.empty(shape, device=self.device, dtype=self.dtype)
         return tensor.normal_(1.0 if "norm" in name else 0.0, 0.02, generator=self.generator)
-
-
-def other_formats(folder: Path) -> str:
-    found = [kind for kind in ("*.bin", "*.gguf", "*.pth") if any(folder.glob(kind))]
-    return f". It has {found[0]} files, but minillm reads only safetensors" if found else ""

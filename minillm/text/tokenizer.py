@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from minillm.model.files import read_json
+from minillm.model.files import in_plain_utf8, read_json
 from minillm.validation import refuse
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -28,7 +28,8 @@ class Tokenizer:
             if (folder / name).exists():
                 read_json(folder / name)  # whose error, unlike transformers', names the file
         try:
-            self.hf = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            with in_plain_utf8(folder) as readable:
+                self.hf = AutoTokenizer.from_pretrained(readable, trust_remote_code=False)
             self._backend = self.hf.backend_tokenizer  # decodes several times as fast as `hf`
             self._anchor = self.encode("a", add_special_tokens=False)
         except Exception as error:  # the tokenizers library raises plain Exception
