@@ -38,7 +38,8 @@ def decode_tiles(
         return None
     if element_bytes == 4 or card.capability < (8, 0):
         return Tiles(padded_rows(rows), 32 if vector <= 512 else 16, 4, 1)
-    return Tiles(padded_rows(rows), (128 if vector <= 256 else 64) // cache_bytes, 4, 3)
+    keys = (128 if vector <= 256 else 64) // cache_bytes
+    return Tiles(padded_rows(rows), keys, 4, 3 if cache_bytes == 1 else 2)
 
 
 @cache
@@ -47,7 +48,7 @@ def prefill_tiles(card: Card, group: int, dim: int, element_bytes: int) -> Tiles
     if element_bytes == 4 or card.capability < (8, 0):
         tiles = Tiles(32, 32, 4, 1) if vector <= 512 else Tiles(16, 16, 4, 1)
     elif vector <= 256 and card.shared_bytes >= 200 * 1024:
-        tiles = Tiles(128, 64, 8, 5)
+        tiles = Tiles(128, 64, 8, 3, 128)  # one program's softmax overlaps the other's products
     else:
         tiles = Tiles(64, 64 if vector <= 256 else 32, 4, 3)
     return tiles._replace(rows=max(tiles.rows, padded_rows(group)))

@@ -13,7 +13,8 @@ from minillm_kernels.activations import open_gate
 from minillm_kernels.norms import scale_by_weight
 from minillm_kernels.overlap import overlap_options, wait_for_inputs
 
-MAX_ROWS, MAX_INPUTS = 2, 16_384
+MAX_INPUTS = 16_384
+MOST_WEIGHTS_FOR_TWO_ROWS = 2**23  # beyond this, reading them twice costs more than a launch saves
 
 
 @triton.jit
@@ -61,14 +62,15 @@ def matvec_kernel(
     tl.store(out_ptr + row * OUTPUTS + outputs, y, mask=is_output)
 
 
-def suits(x: Tensor) -> bool:
-    return x.shape[0] <= MAX_ROWS and x.shape[1] <= MAX_INPUTS
+def suits(x: Tensor, weight: Tensor) -> bool:
+    most_rows = 2 if weight.numel() <= MOST_WEIGHTS_FOR_TWO_ROWS else 1
+    return x.shape[0] <= most_rows and x.shape[1] <= MAX_INPUTS
 
 
-def tile(block_in: int, outputs: int, gated: bool) -> tuple[int, int]:
-    """Outputs per program, and warps."""
-    weights = 8192 if block_in <= 2048 else 32_768
-    return max(1, weights // block_in // (1 + gated)), min(max(block_in // 512, 4), 16)
+def tile(block_in: int, gated: bool) -> tuple[int, int]:
+    """Outputs per program, and warps: 64 weights for each thread."""
+    weights, warps = (4096, 2) if block_in <= 2048 else (16_384, 8)
+    return max(1, weights // block_in // (1 + gated)), warps
 
 
 def norm_linear(
@@ -82,12 +84,12 @@ def norm_linear(
     *,
     gemma: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """For an x that `suits`."""
+    """For an x and a weight that it `suits`."""
     (num_rows, inputs), outputs = x.shape, weight.shape[0] // (2 if gate else 1)
     x, residual = x.contiguous(), None if residual is None else residual.contiguous()
     out, total = x.new_empty(num_rows, outputs), None if residual is None else x.new_empty(x.shape)
     block_in = triton.next_power_of_2(inputs)
-    block_out, warps = tile(block_in, outputs, gate is not None)
+    block_out, warps = tile(block_in, gate is not None)
     matvec_kernel[(num_rows * triton.cdiv(outputs, block_out),)](
         x, weight.contiguous(), bias, out, norm_weight, residual, total, eps,
         inputs, outputs, gate, gemma, block_in, block_out,
@@ -98,6 +100,6 @@ def norm_linear(
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """With more rows, cuBLAS is faster."""
-    if not suits(x):
+    if not suits(x, weight):
         return F.linear(x, weight, bias)
     return norm_linear(x, None, None, 0.0, weight, bias, None)[0]

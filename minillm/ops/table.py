@@ -73,7 +73,13 @@ def triton_ops(*, fp8_in_torch: bool = False, matvec: bool = False) -> dict[str,
 def for_few_rows(kernel: Op, otherwise: Op) -> Op:
     from minillm_kernels.matvec import suits
 
-    return lambda x, *args, **options: (kernel if suits(x) else otherwise)(x, *args, **options)
+    def either(
+        x: Tensor, residual: Any, norm: Tensor, eps: float, weight: Tensor, *rest: Any, **form: Any
+    ) -> Any:
+        chosen = kernel if suits(x, weight) else otherwise
+        return chosen(x, residual, norm, eps, weight, *rest, **form)
+
+    return either
 
 
 class Ops:
