@@ -125,7 +125,7 @@ def main() -> None:
     args = parser.parse_args()
     is_tiny = args.model == "tiny"
     count, prompt_len, max_tokens = (128, 128, 256) if on_gpu or is_tiny else (64, 16, 32)
-    record = Record("serving" + ("" if on_gpu else "_cpu") + ("_tiny" if is_tiny else ""))
+    record = Record(("serving_gpu" if on_gpu else "serving_cpu") + ("_tiny" if is_tiny else ""))
     requests = make_requests(count, prompt_len, max_tokens)
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in ("offline", *PACES)}
     with multiprocessing.get_context("spawn").Pool(PROCESSES) as pool, load(args.model) as llm:

@@ -11,6 +11,7 @@ class Recorded(NamedTuple):
     rows: list[dict[str, Any]]
     hardware: str
     command: str
+    packages: dict[str, str]
 
     @property
     def label(self) -> str:
@@ -31,5 +32,5 @@ def recorded(name: str) -> Recorded:
                 raise ValueError(
                     f"{path} has version {content.get('version')}, not {FORMAT_VERSION}"
                 )
-            return Recorded(content["rows"], content["hardware"], content["command"])
+            return Recorded(*(content[name] for name in Recorded._fields))
     raise FileNotFoundError(f"figures/data/{name}.json not found: run from a clone of minillm")
