@@ -25,7 +25,8 @@ from minillm.course.setup import SWITCHES
 from minillm.engine import BlockPool, Scheduler
 
 REQUESTS, SEATS, CONTEXT, SHARED = 24, 12, 1024, 96
-MOST_RUNS, ENOUGH_SECONDS = 7, 1.0  # a quick rung is run again, and its median is taken
+MOST_RUNS = 7  # a rung is run again until it has had enough seconds, and its median is taken
+ENOUGH_SECONDS = {"cuda": 1.0, "cpu": 25.0}
 
 
 class Rung(NamedTuple):
@@ -82,7 +83,7 @@ def measure(llm: LLM, work: Workload) -> dict[str, Any]:
     asks = work.asks[: llm.engine.limits.max_num_seqs + 1]
     engine.seconds(Workload([a._replace(output=n) for n, a in enumerate(asks, 1)]), seed=0)
     before = llm.stats.steps
-    while len(runs) < MOST_RUNS and sum(runs) < ENOUGH_SECONDS:
+    while len(runs) < MOST_RUNS and sum(runs) < ENOUGH_SECONDS[engine.device.type]:
         runs.append(engine.seconds(work, seed=1 + len(runs)))
     seconds = statistics.median(runs)
     return {

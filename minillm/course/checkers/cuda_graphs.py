@@ -59,7 +59,7 @@ def choose_sizes(answer: Callable[[int, float], list[int]]) -> None:
 
 
 class Script:
-    """A device whose tokens are fixed, and which notes how many steps were launched at each wait."""
+    """A device with fixed tokens, which notes how many steps were launched at each wait."""
 
     def __init__(self, tokens: list[int]) -> None:
         self.tokens, self.launched = tokens, 0
