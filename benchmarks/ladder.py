@@ -25,8 +25,8 @@ from minillm.course.setup import SWITCHES
 from minillm.engine import BlockPool, Scheduler
 
 REQUESTS, SEATS, CONTEXT, SHARED = 24, 12, 1024, 96
-MOST_RUNS = 7  # a rung is run again until it has had enough seconds, and its median is taken
-ENOUGH_SECONDS = {"cuda": 1.0, "cpu": 25.0}
+MOST_RUNS, ENOUGH_SECONDS = 7, 1.0  # a quick rung is run again, and its median is taken
+CPU_CLIMBS = 5  # a shared CPU's speed drifts, so its rungs take turns
 
 
 class Rung(NamedTuple):
@@ -77,45 +77,60 @@ def rungs(on_gpu: bool) -> list[Rung]:
     ]
 
 
-def measure(llm: LLM, work: Workload) -> dict[str, Any]:
+def measure(llm: LLM, work: Workload) -> tuple[list[float], int]:
+    """The seconds of each run, and the steps of one."""
     engine, runs = Minillm(llm), list[float]()
     # One request ends at each step of the warm-up, so that it meets every batch size.
     asks = work.asks[: llm.engine.limits.max_num_seqs + 1]
     engine.seconds(Workload([a._replace(output=n) for n, a in enumerate(asks, 1)]), seed=0)
     before = llm.stats.steps
-    while len(runs) < MOST_RUNS and sum(runs) < ENOUGH_SECONDS[engine.device.type]:
+    while len(runs) < MOST_RUNS and sum(runs) < ENOUGH_SECONDS:
         runs.append(engine.seconds(work, seed=1 + len(runs)))
-    seconds = statistics.median(runs)
-    return {
-        "seconds": seconds,
-        "runs": runs,
-        "steps": (llm.stats.steps - before) // len(runs),
-        "output_tokens_per_s": work.output_tokens / seconds,
-    }
+    return runs, (llm.stats.steps - before) // len(runs)
 
 
-def climb(record: Record, model: str, load: Callable[..., LLM], ladder: list[Rung]) -> None:
-    work, options, times = workload(), dict[str, Any](), []
-    about = {"model": model, "requests": REQUESTS, "output_tokens": work.output_tokens}
+def climb(load: Callable[..., LLM], ladder: list[Rung]) -> dict[str, tuple[list[float], int]]:
+    options, measured = dict[str, Any](), {}
+    for rung in ladder:
+        if not rung.skipped:
+            options |= rung.options
+            with load(**options) as llm:
+                measured[rung.name] = measure(llm, workload())
+    return measured
+
+
+def report(name: str, model: str, load: Callable[..., LLM], on_gpu: bool) -> None:
+    record, ladder, times = Record(name), rungs(on_gpu), list[float]()
+    climbs = [climb(load, ladder) for _ in range(1 if on_gpu else CPU_CLIMBS)]
+    tokens = workload().output_tokens
     for rung in ladder:
         if rung.skipped:
             record.add(lesson=rung.lesson, rung=rung.name, skipped=rung.skipped)
             continue
-        options |= rung.options
-        with load(**options) as llm:
-            row = measure(llm, work)
-        times.append(row["seconds"])
-        gains = {"gain": times[-2:][0] / times[-1], "speed_up": times[0] / times[-1]}
-        record.add(lesson=rung.lesson, rung=rung.name, **about, **row, **gains)
+        runs = [seconds for each in climbs for seconds in each[rung.name][0]]
+        times.append(statistics.median(runs))
+        record.add(
+            lesson=rung.lesson,
+            rung=rung.name,
+            model=model,
+            requests=REQUESTS,
+            output_tokens=tokens,
+            seconds=times[-1],
+            runs=runs,
+            steps=climbs[0][rung.name][1],
+            output_tokens_per_s=tokens / times[-1],
+            gain=times[-2:][0] / times[-1],
+            speed_up=times[0] / times[-1],
+        )
 
 
 def main() -> None:
     if torch.cuda.is_available():
         load = partial(load_shape, "qwen3-0.6b")
-        climb(Record("ladder_gpu"), "Qwen3-0.6B shape", load, rungs(on_gpu=True))
+        report("ladder_gpu", "Qwen3-0.6B shape", load, on_gpu=True)
     else:
         load = partial(LLM, DEFAULT_MODEL, skip_tokenizer_init=True)
-        climb(Record("ladder_cpu"), "SmolLM2-135M-Instruct", load, rungs(on_gpu=False))
+        report("ladder_cpu", "SmolLM2-135M-Instruct", load, on_gpu=False)
 
 
 if __name__ == "__main__":

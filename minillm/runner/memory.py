@@ -12,7 +12,7 @@ from minillm.ops.attention import KVCache
 from minillm.options import Options
 from minillm.runner.graphs import batch_sizes
 from minillm.runner.logprobs import ROWS_AT_ONCE
-from minillm.runner.stepper import PREFILL_TOKENS
+from minillm.runner.stepper import prefill_shapes
 
 GIB = 2**30
 CPU_POOL_BYTES = GIB  # modest, so that a laptop with 8 GB copes
@@ -36,11 +36,12 @@ def working_bytes(
     heads = (config.num_heads + 2 * config.num_kv_heads) * config.head_dim
     activations = 2 * tokens * (3 * config.intermediate_size + 2 * heads + 6 * config.hidden_size)
     logits_rows = 2 * (seqs + sum(batch_sizes(seqs)))  # an eager step's, and those that graphs keep
+    logits_rows += sum(shape.num_seqs for shape in prefill_shapes(seqs))
     if speculation := options.speculation():
         drafting = batch_sizes(min(seqs, speculation.disable_by_batch_size))
         logits_rows += 4 * sum(drafting) * (speculation.num_speculative_tokens + 1)
     if not options.gather_before_matmul:
-        logits_rows += logits_rows + tokens + sum(PREFILL_TOKENS)
+        logits_rows += logits_rows + tokens + sum(s.num_tokens for s in prefill_shapes(seqs))
     wide_rows = 3 * seqs + 3 * ROWS_AT_ONCE  # in 32 bits: scores, counts and logprobs
     vocab_bytes = config.vocab_size * (logits_rows * dtype.itemsize + wide_rows * 4)
     return activations * dtype.itemsize + vocab_bytes + 8 * seqs * length + GIB // 4

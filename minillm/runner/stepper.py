@@ -8,7 +8,14 @@ from minillm.runner.step import Step, StepResult
 from minillm.runner.transfer import upload
 
 # A short prefill is bound by launches too. A longer one keeps the device busy without a graph.
-PREFILL_SEQS, PREFILL_TOKENS = 32, (64, 128, 256, 512, 1024)
+PREFILL_TOKENS = 64, 128, 256, 384, 512, 768, 1024
+FEW_SEQS = 32
+
+
+def prefill_shapes(most_seqs: int) -> list[GraphShape]:
+    """Each sequence costs a row of logits, so an engine that is nearly idle has its own set."""
+    sizes = sorted({min(FEW_SEQS, most_seqs), most_seqs})
+    return [GraphShape(n, 1, tokens) for n in sizes for tokens in PREFILL_TOKENS if tokens >= n]
 
 
 class Stepper:
@@ -22,7 +29,7 @@ class Stepper:
         if not decode_only:
             sizes = [size for size in batch_sizes(self.widths[1]) if size >= FEWEST_SEQS]
             shapes += [GraphShape(size, 1, shares_prefix=True) for size in sizes]
-            shapes += [GraphShape(min(PREFILL_SEQS, self.widths[1]), 1, n) for n in PREFILL_TOKENS]
+            shapes += prefill_shapes(self.widths[1])
         # Largest first, so that the others fit in the memory that it leaves.
         shapes.sort(key=lambda shape: -shape.num_tokens)
         graphs = capture(self.step, progress_bar(shapes, desc="Capturing graphs", leave=False))

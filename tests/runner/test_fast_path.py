@@ -82,6 +82,17 @@ def test_graphs_and_running_ahead_equal_the_eager_loop(options, reference):
 
 
 @pytest.mark.gpu
+def test_a_request_joins_a_large_batch_in_a_graph(reference):
+    llm = make_llm(max_num_seqs=48, num_gpu_blocks_override=200)
+    llm.engine.runner.stepper.run_eagerly = None
+    for index in range(44):
+        llm.engine.add_request(str(index), ids(5 + index % 16, index), greedy(8))
+        if index >= 40:
+            llm.engine.step()
+    assert_baseline(reference, list(drain(llm).values()), greedy(8))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("draft", [False, True])
 def test_a_step_waits_for_the_device_once_and_launches_no_kernel_itself(draft, monkeypatch):
     import triton
