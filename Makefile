@@ -3,9 +3,9 @@ PYTHON ?= python3
 # A requirement to install before the rest, to choose a build: make test TORCH=torch==2.13.0
 TORCH ?=
 BIN := .venv/bin
-PYTEST := $(BIN)/python -m pytest --nbval-lax --nbval-current-env tests notebooks
+PYTEST := $(BIN)/python -m pytest --nbval-lax --nbval-current-env
 
-.PHONY: demo lab test test-gpu lint figures
+.PHONY: demo lab test test-gpu test-all lint figures
 
 demo: .venv/installed
 	$(BIN)/minillm generate --chat --temperature 0 --max-tokens 64 \
@@ -16,10 +16,15 @@ lab: .venv/installed-course
 	$(BIN)/jupyter lab notebooks/00_tour.ipynb
 
 test: .venv/installed-dev
-	$(PYTEST)
+	$(PYTEST) tests notebooks
 
 test-gpu: .venv/installed-dev
-	$(PYTEST) --require-gpu
+	$(PYTEST) tests notebooks --require-gpu
+
+# Also as a room with no network sees the lessons, and as a machine with no Triton does.
+test-all: test
+	MINILLM_MODEL=tiny HF_HUB_OFFLINE=1 $(PYTEST) notebooks
+	PYTHONPATH="$(CURDIR)/tests/without_triton" $(PYTEST) notebooks
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

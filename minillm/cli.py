@@ -1,4 +1,4 @@
-"""`minillm generate`, `minillm chat`, `minillm serve` and `minillm bench`."""
+"""The command line: `minillm generate`, `chat`, `serve`, `bench` and `doctor`."""
 
 import argparse
 import os
@@ -32,10 +32,13 @@ def make_parser() -> argparse.ArgumentParser:
     chat_parser = commands.add_parser("chat", help="talk to a model")
     chat_parser.add_argument("--system", help="the system prompt")
     chat_parser.set_defaults(run=chat)
-    for command in (generate_parser, chat_parser):
+    doctor_parser = commands.add_parser("doctor", help="check this machine, and fetch the model")
+    doctor_parser.set_defaults(run=doctor)
+    for command in (generate_parser, chat_parser, doctor_parser):
         command.add_argument(
             "--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)"
         )
+    for command in (generate_parser, chat_parser):
         add_flags(
             command, sampling=SAMPLING_FLAGS, engine=ENGINE_FLAGS, speculation=SPECULATION_FLAGS
         )
@@ -136,6 +139,13 @@ def bench(args: argparse.Namespace) -> None:
     from minillm.bench.command import run
 
     run(args)
+
+
+def doctor(args: argparse.Namespace) -> None:
+    from minillm.doctor import report
+
+    if not report(args.model):
+        raise SystemExit(1)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

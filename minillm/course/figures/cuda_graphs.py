@@ -6,11 +6,13 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
+from minillm.course.figures.schedule import legend
 from minillm.course.recorded import Recorded
 from minillm.course.style import BLUE, GREEN, GREY, INK, ORANGE, PALE, SKY, figure, footnote
 from minillm.course.timeline import Interval
 
 Spans = Sequence[tuple[float, float]]  # each a start and an end
+MODES = "eager", "graphs", "graphs, running ahead"  # those of benchmarks.timeline
 LOOKS: dict[str, dict[str, Any]] = {
     "host schedules or collects": {"facecolor": GREEN, "edgecolor": GREEN},
     "host launches": {"facecolor": ORANGE, "edgecolor": INK},
@@ -40,7 +42,7 @@ def two_lanes(ax: Axes, title: str) -> None:
 
 
 def timelines(title: str, data: Recorded, modes: Sequence[str], milliseconds: float) -> None:
-    """A panel for each mode of benchmarks.timeline."""
+    """A panel for each of the given MODES."""
     size = (11, 2 + 1.35 * len(modes))
     fig, grid = figure(title, rows=len(modes), size=size, sharex=True, squeeze=False)
     used = set()
@@ -55,7 +57,7 @@ def timelines(title: str, data: Recorded, modes: Sequence[str], milliseconds: fl
         two_lanes(ax, f"{mode}: {summary['step_ms']:.2f} ms a step, the GPU busy for {busy:.0%}")
     ax.set(xlabel="time (ms)", xlim=(0, milliseconds))
     handles = [Patch(label=label, **look) for label, look in LOOKS.items() if label in used]
-    ax.legend(handles=handles, ncols=3, loc="upper center", bbox_to_anchor=(0.5, -0.75))
+    legend(ax, handles, columns=3)
     footnote(fig, f"{summary['model']}, decoding {summary['batch']} requests, {data.label}.")
 
 

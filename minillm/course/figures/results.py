@@ -1,13 +1,14 @@
 """The headline pictures, for the lessons and for figures/: the ladder and the race."""
 
 import statistics
+from itertools import product
 from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
 
 from minillm.bench.workloads import FOR_GPU
 from minillm.course.recorded import Recorded, recorded
-from minillm.course.style import BLUE, GREY, INK, figure, footnote, log_axis
+from minillm.course.style import BLUE, GREY, INK, SKY, figure, footnote, log_axis
 
 SHAPES = {"qwen3-0.6b": "Qwen3-0.6B", "llama-3.1-8b": "Llama-3.1-8B"}
 
@@ -31,8 +32,8 @@ def heats() -> list[Heat]:
     for shape, name in SHAPES.items():
         ours, theirs = (recorded(f"race_{engine}_{shape}") for engine in ("minillm", "vllm"))
         for workload in FOR_GPU:
-            [a], [b] = ours.where(workload=workload), theirs.where(workload=workload)
-            rows.append(Heat(name, workload, a["seconds"], b["seconds"], a["floor_seconds"]))
+            for a, b in product(ours.where(workload=workload), theirs.where(workload=workload)):
+                rows.append(Heat(name, workload, a["seconds"], b["seconds"], a["floor_seconds"]))
     return rows
 
 
@@ -40,7 +41,7 @@ def race() -> None:
     rows, data = heats(), recorded("race_vllm_qwen3-0.6b")
     mean = statistics.geometric_mean(row.speed_up for row in rows)
     lost = ", ".join(f"{row.workload} on {row.shape}" for row in rows if row.speed_up < 1)
-    title = f"minillm is {mean:.2f} times as fast as vLLM, in geometric mean"
+    title = f"minillm is {mean:.2f} times as fast as vLLM, in geometric mean over {len(rows)} rows"
     title += f"\nIt loses {lost}" if lost else "\nIt loses no row"
     fig, axes = figure(title, columns=2, size=(11, 5.4), sharey=True)
     for ax, shape in zip(axes, SHAPES.values(), strict=True):
@@ -63,11 +64,13 @@ def draw_ladder(ax: Axes, data: Recorded) -> None:
     for line, row in enumerate(data.rows):
         place: dict[str, Any] = {"va": "center_baseline", "fontsize": 11}
         if "skipped" in row:
-            ax.text(0.72, line, row["skipped"], color=GREY, style="italic", **place)
+            ax.text(0.76, line, row["skipped"], color=GREY, style="italic", **place)
         else:
-            ax.barh(line, row["speed_up"], 0.66, color=BLUE)
+            ax.barh(line, row["speed_up"], 0.66, color=SKY)
             digits = 0 if row["speed_up"] >= 10 else 1
-            ax.text(row["speed_up"], line, f" {row['speed_up']:.{digits}f}", **place)
+            ends = [data.rows[0]["seconds"] / pick(row["runs"]) for pick in (max, min)]
+            ax.plot(ends, [line] * 2, "|-", color=INK, linewidth=1.2)
+            ax.text(ends[1], line, f" {row['speed_up']:.{digits}f}", **place)
     log_axis(ax, "x")
     ax.set_title(f"{data.rows[0]['model']}\n{data.hardware}", loc="left")
     ax.set(xlabel="times as fast as the first rung (log scale)")
@@ -86,4 +89,5 @@ def ladder() -> None:
     axes[0].set(xlim=(0.7, 2.2 * tops[0]), ylim=(len(names) - 0.4, -0.6))
     axes[0].set_ylabel("what is turned on, and its lesson")
     requests = gpu.rows[0]["requests"]
-    footnote(fig, f"Recorded. {requests} short requests; each rung keeps all those before it.")
+    note = f"Recorded, on {requests} short requests. Each rung keeps those before it."
+    footnote(fig, f"{note} A line spans the slowest and the fastest run.")

@@ -76,12 +76,12 @@ def panels(title: str, traces: Mapping[str, Trace], heights: list[float], note: 
     return axes
 
 
-def legend(ax: Axes, handles: list[Any]) -> None:
+def legend(ax: Axes, handles: list[Any], columns: int | None = None) -> None:
     """Under the axis label, whatever the panel's height."""
     below = ScaledTranslation(0, -0.55, ax.figure.dpi_scale_trans)
     ax.legend(
         handles=handles,
-        ncols=len(handles),
+        ncols=columns or len(handles),
         loc="upper center",
         borderaxespad=0,
         bbox_to_anchor=(0.5, 0),

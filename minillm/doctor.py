@@ -1,0 +1,131 @@
+"""`minillm doctor`: what this machine can do, and what to do about each problem."""
+
+import importlib.util
+import math
+import os
+import platform
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import safe_open
+
+from minillm.model.config import read_config
+from minillm.model.files import find_model, weight_files
+from minillm.model.weights import Weights
+from minillm.ops.triton_support import why_no_triton
+from minillm.options import Options
+from minillm.runner.memory import free_bytes
+from minillm.text.tokenizer import Tokenizer
+
+LESSON_BYTES = 4e9
+WORKING_BYTES = 1e9  # beside the weights: a small pool, and a step's activations
+
+
+class Finding(NamedTuple):
+    subject: str
+    fact: str
+    advice: str = ""
+    is_problem: bool = False  # advice alone marks a limit that the course allows for
+
+
+def check_device(device: torch.device, dtype: torch.dtype) -> Finding:
+    in_dtype = f"in {str(dtype).removeprefix('torch.')}"
+    if device.type == "cuda":
+        major, minor = torch.cuda.get_device_capability(device)
+        name = torch.cuda.get_device_name(device)
+        return Finding("device", f"{name}, compute capability {major}.{minor}, {in_dtype}")
+    fact = f"CPU with {torch.get_num_threads()} threads, {in_dtype}"
+    if not shutil.which("nvidia-smi"):
+        return Finding("device", fact)
+    if torch.version.cuda is None:
+        advice = "This PyTorch has no CUDA: install a build from pytorch.org that has."
+    else:
+        advice = f"Check CUDA_VISIBLE_DEVICES, and that the driver runs CUDA {torch.version.cuda}."
+    return Finding("device", f"{fact}, though an NVIDIA driver is installed", advice)
+
+
+def check_triton(device: torch.device, dtype: torch.dtype) -> Finding:
+    if importlib.util.find_spec("triton") is None:
+        advice = "The engine uses PyTorch, and lessons 06 to 08 skip their kernels. For those, "
+        advice += "run pip install triton." if platform.system() == "Linux" else "use Linux."
+        return Finding("Triton", "not installed", advice)
+    if device.type == "cpu":
+        os.environ.setdefault("TRITON_INTERPRET", "1")  # as the lessons do
+    if why := why_no_triton(device, dtype):
+        advice = "The engine will use PyTorch, more slowly. Triton needs a C compiler and Python's "
+        return Finding("Triton", why, advice + "headers, such as gcc and python3-dev.", True)
+    if device.type == "cuda" and os.environ.get("TRITON_INTERPRET") == "1":
+        return Finding("Triton", "interpreted, on a GPU", "Unset TRITON_INTERPRET.", True)
+    where = "on the GPU" if device.type == "cuda" else "in the interpreter"
+    return Finding("Triton", f"a trial kernel ran {where}")
+
+
+def count_weights(folder: Path) -> int:
+    count = 0
+    for path in weight_files(folder):
+        with safe_open(path, framework="pt") as file:
+            count += sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
+    return count
+
+
+def check_model(model: str, device: torch.device, dtype: torch.dtype) -> tuple[Finding, int]:
+    """And the bytes of its weights. Only the files' headers are read."""
+    try:
+        folder = find_model(model, weights=True)
+        read_config(folder)
+        Weights(folder, device, dtype)
+        Tokenizer(folder)
+    except (ValueError, OSError) as error:
+        advice = "Mend that, or name another model or folder with --model. With no network, the "
+        return Finding("model", str(error), advice + "lessons run on MINILLM_MODEL=tiny.", True), 0
+    count = count_weights(folder)
+    return Finding("model", f"{model}, {count / 1e6:,.1f} million weights"), count * dtype.itemsize
+
+
+def check_memory(device: torch.device, weight_bytes: int) -> Finding:
+    free, needed = free_bytes(device), weight_bytes + WORKING_BYTES
+    fact = f"{free / 1e9:.1f} GB free on {device}"
+    if free < needed:
+        advice = "Close other programs and notebooks, or take a smaller model."
+        return Finding("memory", f"{fact}, but about {needed / 1e9:.1f} is needed", advice, True)
+    if free < LESSON_BYTES:
+        return Finding("memory", fact, "A lesson may take 4 GB: keep only one notebook open.")
+    return Finding("memory", fact)
+
+
+def check_course() -> Finding:
+    needed = ("jupyterlab", "matplotlib", "fastapi", "uvicorn")
+    if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
+        advice = "For the lessons, run pip install -e '.[course]' in the clone."
+        return Finding("course", f"lacks {', '.join(missing)}", advice)
+    return Finding("course", "its packages are installed")
+
+
+def examine(model: str) -> Iterator[Finding]:
+    device = Options().pick_device()
+    dtype = Options().pick_dtype(device, overflows_float16=False)
+    system = f"{platform.system()} {platform.machine()}"
+    yield Finding(
+        "system", f"{system}, Python {platform.python_version()}, torch {torch.__version__}"
+    )
+    yield check_device(device, dtype)
+    yield check_triton(device, dtype)  # before transformers imports Triton
+    finding, weight_bytes = check_model(model, device, dtype)
+    yield finding
+    yield check_memory(device, weight_bytes)
+    yield check_course()
+
+
+def report(model: str) -> bool:
+    """Returns whether all is well."""
+    is_well = True
+    for finding in examine(model):
+        mark = "PROBLEM" if finding.is_problem else "note" if finding.advice else "ok"
+        print(f"{mark:8}{finding.subject:8}{finding.fact}", flush=True)
+        if finding.advice:
+            print(f"{'':16}{finding.advice}")
+        is_well &= not finding.is_problem
+    return is_well
