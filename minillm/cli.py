@@ -34,11 +34,11 @@ def make_parser() -> argparse.ArgumentParser:
     chat_parser.set_defaults(run=chat)
     doctor_parser = commands.add_parser("doctor", help="check this machine, and fetch the model")
     doctor_parser.set_defaults(run=doctor)
-    for command in (generate_parser, chat_parser, doctor_parser):
+    doctor_parser.add_argument("--model", help="a hub name or a folder (default: the lessons')")
+    for command in (generate_parser, chat_parser):
         command.add_argument(
             "--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)"
         )
-    for command in (generate_parser, chat_parser):
         add_flags(
             command, sampling=SAMPLING_FLAGS, engine=ENGINE_FLAGS, speculation=SPECULATION_FLAGS
         )

@@ -12,13 +12,13 @@ from typing import NamedTuple
 import torch
 from safetensors import safe_open
 
-from minillm.model.config import read_config
+from minillm import LLM, SamplingParams
+from minillm.course import model_name, tiny_model  # on a CPU, turns on Triton's interpreter
 from minillm.model.files import find_model, weight_files
 from minillm.model.weights import Weights
 from minillm.ops.triton_support import why_no_triton
 from minillm.options import Options
 from minillm.runner.memory import free_bytes
-from minillm.text.tokenizer import Tokenizer
 
 LESSON_BYTES = 4e9
 WORKING_BYTES = 1e9  # beside the weights: a small pool, and a step's activations
@@ -52,8 +52,6 @@ def check_triton(device: torch.device, dtype: torch.dtype) -> Finding:
         advice = "The engine uses PyTorch, and lessons 06 to 08 skip their kernels. For those, "
         advice += "run pip install triton." if platform.system() == "Linux" else "use Linux."
         return Finding("Triton", "not installed", advice)
-    if device.type == "cpu":
-        os.environ.setdefault("TRITON_INTERPRET", "1")  # as the lessons do
     if why := why_no_triton(device, dtype):
         advice = "The engine will use PyTorch, more slowly. Triton needs a C compiler and Python's "
         return Finding("Triton", why, advice + "headers, such as gcc and python3-dev.", True)
@@ -71,18 +69,21 @@ def count_weights(folder: Path) -> int:
     return count
 
 
-def check_model(model: str, device: torch.device, dtype: torch.dtype) -> tuple[Finding, int]:
-    """And the bytes of its weights. Only the files' headers are read."""
+def check_model(model: str | None, device: torch.device, dtype: torch.dtype) -> Iterator[Finding]:
+    """Its files, then the memory for it, and if there is enough, a first token."""
     try:
-        folder = find_model(model, weights=True)
-        read_config(folder)
-        Weights(folder, device, dtype)
-        Tokenizer(folder)
+        name = str(tiny_model()) if model == "tiny" else model or model_name()
+        folder = find_model(name, weights=True)
+        Weights(folder, device, dtype)  # whose errors name a file that is missing or damaged
+        count = count_weights(folder)
+        yield (memory := check_memory(device, count * dtype.itemsize))
+        if not memory.is_problem:
+            with LLM(folder, max_num_seqs=1, max_model_len=16, kernels="torch") as llm:
+                llm.generate([[0]], SamplingParams(max_tokens=1), use_tqdm=False)
+            yield Finding("model", f"{name} runs, with {count / 1e6:,.1f} million weights")
     except (ValueError, OSError) as error:
         advice = "Mend that, or name another model or folder with --model. With no network, the "
-        return Finding("model", str(error), advice + "lessons run on MINILLM_MODEL=tiny.", True), 0
-    count = count_weights(folder)
-    return Finding("model", f"{model}, {count / 1e6:,.1f} million weights"), count * dtype.itemsize
+        yield Finding("model", str(error), advice + "lessons run on MINILLM_MODEL=tiny.", True)
 
 
 def check_memory(device: torch.device, weight_bytes: int) -> Finding:
@@ -104,7 +105,7 @@ def check_course() -> Finding:
     return Finding("course", "its packages are installed")
 
 
-def examine(model: str) -> Iterator[Finding]:
+def examine(model: str | None) -> Iterator[Finding]:
     device = Options().pick_device()
     dtype = Options().pick_dtype(device, overflows_float16=False)
     system = f"{platform.system()} {platform.machine()}"
@@ -112,14 +113,12 @@ def examine(model: str) -> Iterator[Finding]:
         "system", f"{system}, Python {platform.python_version()}, torch {torch.__version__}"
     )
     yield check_device(device, dtype)
-    yield check_triton(device, dtype)  # before transformers imports Triton
-    finding, weight_bytes = check_model(model, device, dtype)
-    yield finding
-    yield check_memory(device, weight_bytes)
+    yield check_triton(device, dtype)
+    yield from check_model(model, device, dtype)
     yield check_course()
 
 
-def report(model: str) -> bool:
+def report(model: str | None) -> bool:
     """Returns whether all is well."""
     is_well = True
     for finding in examine(model):

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -28,6 +29,18 @@ def test_a_truncated_model_is_a_problem_and_the_other_checks_still_run(capsys, t
     weights.write_bytes(weights.read_bytes()[:-100])
     said = problem(capsys, weights.parent)
     assert "truncated" in said and "MINILLM_MODEL=tiny" in said
+
+
+def test_a_config_that_does_not_match_the_weights_is_a_problem(capsys, tmp_path):
+    config = shutil.copytree(tiny_model(), tmp_path / "model") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_hidden_layers": 3}))
+    assert "missing the weight" in problem(capsys, config.parent)
+
+
+def test_it_tries_the_model_that_the_lessons_would(capsys, monkeypatch):
+    monkeypatch.setenv("MINILLM_MODEL", "tiny")
+    assert main(["doctor"]) == 0
+    assert f"{tiny_model()} runs" in capsys.readouterr().out
 
 
 def test_too_little_memory_is_a_problem(capsys, monkeypatch):

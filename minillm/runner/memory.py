@@ -12,7 +12,7 @@ from minillm.ops.attention import KVCache
 from minillm.options import Options
 from minillm.runner.graphs import batch_sizes
 from minillm.runner.logprobs import ROWS_AT_ONCE
-from minillm.runner.stepper import prefill_shapes
+from minillm.runner.stepper import PREFILL_TOKENS, prefill_shapes
 
 GIB = 2**30
 CPU_POOL_BYTES = GIB  # modest, so that a laptop with 8 GB copes
@@ -34,6 +34,7 @@ def working_bytes(
 ) -> int:
     """An upper estimate of what one model needs on a GPU beside its weights and the pool."""
     heads = (config.num_heads + 2 * config.num_kv_heads) * config.head_dim
+    tokens = max(tokens, *PREFILL_TOKENS)  # those graphs are captured whatever the budget
     activations = 2 * tokens * (3 * config.intermediate_size + 2 * heads + 6 * config.hidden_size)
     logits_rows = 2 * (seqs + sum(batch_sizes(seqs)))  # an eager step's, and those that graphs keep
     logits_rows += sum(shape.num_seqs for shape in prefill_shapes(seqs))

@@ -9,12 +9,13 @@ from minillm.runner.transfer import upload
 
 # A short prefill is bound by launches too. A longer one keeps the device busy without a graph.
 PREFILL_TOKENS = 64, 128, 256, 384, 512, 768, 1024
-FEW_SEQS = 32
+PREFILL_SEQS = 32, 256
+PREFILL_CONTEXT = 16_384  # such a graph cannot split a decode's keys, which longer ones need
 
 
 def prefill_shapes(most_seqs: int) -> list[GraphShape]:
     """Each sequence costs a row of logits, so an engine that is nearly idle has its own set."""
-    sizes = sorted({min(FEW_SEQS, most_seqs), most_seqs})
+    sizes = sorted({min(size, most_seqs) for size in PREFILL_SEQS})
     return [GraphShape(n, 1, tokens) for n in sizes for tokens in PREFILL_TOKENS if tokens >= n]
 
 
@@ -51,7 +52,9 @@ class Stepper:
         is_decode, shares_prefix = max(counts) <= width, shared_len > 0
         for shape, graph in self.graphs.items():
             if shape.prefill_tokens:  # it has a logits row for each sequence, so none for drafts
-                fits = sum(counts) <= shape.num_tokens and max(span[3] for span in spans) <= 1
+                fits = sum(counts) <= shape.num_tokens and all(
+                    end <= PREFILL_CONTEXT and sampled <= 1 for _, _, end, sampled in spans
+                )
             else:
                 fits = is_decode and (shape.width, shape.shares_prefix) == (width, shares_prefix)
             if fits and len(spans) <= shape.num_seqs:

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,7 @@ from starlette.requests import ClientDisconnect
 
 from minillm.server.answer import CLIENT_LEFT, Answer
 from minillm.server.errors import ApiError
-from minillm.server.limits import MAX_BODY_BYTES
+from minillm.server.limits import LARGE_BODY_BYTES, MAX_BODY_BYTES
 from minillm.server.mailboxes import Mailboxes
 from minillm.server.order import Order, OrderReader
 from minillm.server.replies import ChatReply, CompletionReply, Reply, to_json
@@ -27,6 +28,7 @@ def make_app(worker: Worker, mailboxes: Mailboxes, model_name: str, api_key: str
     if (tokenizer := engine.tokenizer) is None:
         raise ValueError("the server needs a tokenizer, but skip_tokenizer_init=True")
     reader = OrderReader(engine, tokenizer, model_name)
+    slow_lane = ThreadPoolExecutor(1)
     app = FastAPI(openapi_url=None)
     for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, error_response)
@@ -34,7 +36,7 @@ def make_app(worker: Worker, mailboxes: Mailboxes, model_name: str, api_key: str
     async def answer(request: Request, read: Callable[[bytes], Order], kind: type[Reply]) -> Answer:
         check_key(request, api_key)
         mailboxes.check_room(1)  # a server that is full should not spend time on tokenising
-        order = await asyncio.to_thread(read, await read_body(request))
+        order = await off_the_loop(read, await read_body(request), slow_lane)
         make_reply = partial(kind, tokenizer=tokenizer, model_name=model_name)
         return Answer(order, make_reply, mailboxes, worker)
 
@@ -66,6 +68,12 @@ def make_app(worker: Worker, mailboxes: Mailboxes, model_name: str, api_key: str
         }
 
     return app
+
+
+async def off_the_loop(read: Callable[[bytes], Order], body: bytes, slow_lane: Executor) -> Order:
+    """Tokenising megabytes takes seconds and much memory, so large bodies queue for one thread."""
+    executor = slow_lane if len(body) > LARGE_BODY_BYTES else None
+    return await asyncio.get_running_loop().run_in_executor(executor, read, body)
 
 
 def check_key(request: Request, api_key: str | None) -> None:

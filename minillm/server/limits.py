@@ -1,6 +1,7 @@
 """What a client may ask of the server. docs/serving.md lists these."""
 
 MAX_BODY_BYTES = 2 * 2**20
+LARGE_BODY_BYTES = 2**16  # larger ones are read one at a time
 MAX_CHOICES = 128  # prompts times n
 MAX_LOGPROBS = 20  # alternatives at one position
 MAX_LOGPROBS_IN_ALL = 1_000_000  # in one answer, which is held in memory

@@ -7,17 +7,22 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from minillm.server.errors import ApiError
 from minillm.server.limits import MAX_CHOICES, MAX_LOGPROBS, MAX_STOP_LENGTH, MAX_STOPS
 
-# Features that we lack, each with the value that asks for none of it. Some clients always send it.
-TURNED_OFF = {
-    "best_of": 1,
-    "logit_bias": {},
-    "modalities": ["text"],
-    "response_format": {"type": "text"},
-    "store": False,
-    "suffix": "",
-    "tool_calls": [],
-    "tool_choice": "none",
-    "tools": [],
+# Features that we lack, each with the values that ask for none of it. Some clients always send one.
+TURNED_OFF: dict[str, list[Any]] = {
+    "annotations": [[]],
+    "best_of": [1],
+    "functions": [[]],
+    "logit_bias": [{}],
+    "metadata": [{}],
+    "min_tokens": [0],
+    "modalities": [["text"]],
+    "parallel_tool_calls": [False],
+    "response_format": [{"type": "text"}],
+    "store": [False],
+    "suffix": [""],
+    "tool_calls": [[]],
+    "tool_choice": ["none", "auto"],  # with no tools, there is none to choose
+    "tools": [[]],
 }
 
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
@@ -32,7 +37,7 @@ class Schema(BaseModel):
     def drop_what_asks_for_nothing(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        return {k: v for k, v in given.items() if v is not None and v != TURNED_OFF.get(k)}
+        return {k: v for k, v in given.items() if v not in (None, *TURNED_OFF.get(k, ()))}
 
     @classmethod
     def parse(cls, body: bytes) -> Self:

@@ -1,10 +1,13 @@
 """The parts whose counts are exact only with no network in between."""
 
 import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 from minillm import SamplingParams
 from minillm.course.dry_run import dry_engine
 from minillm.outputs import StepOutput
+from minillm.server.app import off_the_loop
 from minillm.server.mailboxes import Mailboxes
 from minillm.server.order import Order, Prompt
 from minillm.server.schemas import Body
@@ -44,3 +47,23 @@ def test_past_the_rate_of_events_tokens_are_merged_but_the_first_and_last_do_not
         return taken, mailbox.exhausted
 
     assert asyncio.run(scenario()) == (["a", "bcde"], True)
+
+
+def test_large_bodies_are_read_one_at_a_time_and_hold_up_no_small_one():
+    may_go_on, begun = threading.Event(), []
+
+    def read(body):
+        begun.append(len(body))
+        return body == b"small" or may_go_on.wait(60)
+
+    async def scenario(slow_lane):
+        large = [off_the_loop(read, bytes(100_000), slow_lane) for _ in range(40)]
+        waiting = asyncio.gather(*large)
+        await asyncio.sleep(0)
+        await off_the_loop(read, b"small", slow_lane)
+        assert begun.count(100_000) <= 1
+        may_go_on.set()
+        assert all(await waiting)
+
+    with ThreadPoolExecutor(1) as slow_lane:
+        asyncio.run(scenario(slow_lane))
