@@ -13,7 +13,7 @@ demo: .venv/installed
 		"Why is the sky blue?" "Give me one tip for sleeping better."
 
 lab: .venv/installed-course
-	$(BIN)/jupyter lab notebooks/00_tour.ipynb
+	$(BIN)/jupyter lab --ServerApp.root_dir=. notebooks/00_tour.ipynb
 
 test: .venv/installed-dev
 	$(PYTEST) tests notebooks

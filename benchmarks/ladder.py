@@ -73,7 +73,7 @@ def rungs(on_gpu: bool) -> list[Rung]:
         Rung(7, "cached outputs", {"cache_outputs": True}),
         Rung(8, "attention backends", {"attention_backend": "auto"}),
         Rung(9, "CUDA graphs", {"enforce_eager": None}, gpu_only),
-        Rung(9, "running ahead", {"async_scheduling": True}),
+        Rung(9, "running ahead", {"async_scheduling": True}, gpu_only),
     ]
 
 

@@ -31,6 +31,11 @@ def past_the_limit(device, max_tokens, eos):
     return solved.ahead_until_eos(device, max_tokens + 1, eos)[:max_tokens]
 
 
+def cut_afterwards(device, max_tokens, eos):
+    tokens = solved.ahead_until_eos(device, max_tokens, -1)
+    return tokens[: tokens.index(eos) + 1] if eos in tokens else tokens
+
+
 @pytest.mark.parametrize(
     ("name", "wrong", "hint"),
     [
@@ -40,6 +45,7 @@ def past_the_limit(device, max_tokens, eos):
         ("choose_sizes", lambda most, _: range(1, most + 1), "as large as"),
         ("choose_sizes", lambda most, _: [most], "suffers most"),
         ("ahead_until_eos", in_lockstep, "Launch one step more"),
+        ("ahead_until_eos", cut_afterwards, "once you have seen EOS"),
         ("ahead_until_eos", past_the_limit, "no cache slot"),
         ("ahead_until_eos", lambda d, n, _: solved.ahead_until_eos(d, n, -1), "drop the token"),
     ],

@@ -91,6 +91,9 @@ def ahead_until_eos(answer: Callable[[Any, int, int], list[int]]) -> None:
         if got != tokens:
             hint = "Keep EOS, drop the token after it, and collect the last step too."
             raise Mistake(f"{given}, it returns {got}.", hint)
+        if device.launched > len(tokens) + 1:
+            hint = "Launch nothing once you have seen EOS."
+            raise Mistake(f"{given}, it launches {device.launched} steps.", hint)
         for step in range(len(tokens)):
             launched, wanted = device.launched_at_wait.get(step, 0), min(step + 2, max_tokens)
             if launched != wanted:

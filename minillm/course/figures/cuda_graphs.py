@@ -77,7 +77,9 @@ def launch_queue(cases: Mapping[str, tuple[Spans, Spans]]) -> None:
 def padding(sizes: Sequence[int]) -> None:
     batches = range(1, sizes[-1] + 1)
     padded = [next(size for size in sizes if size >= batch) for batch in batches]
-    fig, ax = figure(f"{len(sizes)} graphs serve every batch up to {sizes[-1]}", size=(10, 4.2))
+    fig, ax = figure(
+        f"{len(sizes)} sizes serve every decode batch up to {sizes[-1]}", size=(10, 4.2)
+    )
     ax.fill_between(batches, batches, step="mid", color=BLUE, label="requests")
     style: dict[str, Any] = {"facecolor": ORANGE, "edgecolor": INK, "hatch": "//", "linewidth": 0}
     ax.fill_between(batches, batches, padded, step="mid", label="padding", **style)

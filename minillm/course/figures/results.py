@@ -40,9 +40,9 @@ def heats() -> list[Heat]:
 def race() -> None:
     rows, data = heats(), recorded("race_vllm_qwen3-0.6b")
     mean = statistics.geometric_mean(row.speed_up for row in rows)
-    lost = ", ".join(f"{row.workload} on {row.shape}" for row in rows if row.speed_up < 1)
+    lost = ", ".join(f"{row.shape} {row.workload}" for row in rows if row.speed_up < 1)
     title = f"minillm is {mean:.2f} times as fast as vLLM, in geometric mean over {len(rows)} rows"
-    title += f"\nIt loses {lost}" if lost else "\nIt loses no row"
+    title += f"\nIt is slower on: {lost}" if lost else "\nIt is slower on none"
     fig, axes = figure(title, columns=2, size=(11, 5.4), sharey=True)
     for ax, shape in zip(axes, SHAPES.values(), strict=True):
         own = [row for row in rows if row.shape == shape]

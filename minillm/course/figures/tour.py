@@ -7,7 +7,7 @@ from matplotlib.patches import FancyBboxPatch
 from minillm.course.style import BLUE, INK, ORANGE, PALE, figure
 
 HOST = [
-    ("Requests", "prompts in, text out", ""),
+    ("Requests", "prompts in, text out", "lesson 10"),
     ("Proposer", "guesses tokens", "lesson 05"),
     ("Scheduler", "who runs, how much", "lesson 03"),
     ("Block pool", "who holds the cache", "lesson 02"),

@@ -104,8 +104,7 @@ def caching_gain(data: Recorded) -> None:
     def change(mode: str) -> str:
         return f"{of(mode, True, 'ms_per_step') / of(mode, False, 'ms_per_step') - 1:+.1%}"
 
-    wanted = ["eager", "no caching allocator", "graphs"]
-    modes = [mode for mode in wanted if data.where(mode=mode)]
+    modes = ["eager", "no caching allocator", "graphs"]
     fig, axes = style.figure(
         "Caching changes a step's time by\n"
         + ", ".join(f"{change(mode)} ({mode})" for mode in modes),
@@ -127,6 +126,5 @@ def caching_gain(data: Recorded) -> None:
         ax.set_xticks(range(len(modes)), [mode.replace("g a", "g\na") for mode in modes])
         ax.set(ylabel=label, ymargin=0.12)
     fig.legend(*ax.get_legend_handles_labels(), title="outputs", loc="outside right center")
-    missing = "".join(f" No recording for: {mode}." for mode in wanted if mode not in modes)
     source = f"Times {data.label} by {data.command}."
-    style.footnote(fig, f"A decode step of 8 requests, Qwen3-0.6B's shape.{missing}\n{source}")
+    style.footnote(fig, f"A decode step of 8 requests, Qwen3-0.6B's shape.\n{source}")
