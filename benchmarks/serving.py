@@ -123,7 +123,8 @@ def main() -> None:
     parser.add_argument("--model", default=default, help="a hub name, a folder, a shape, or tiny")
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
-    is_tiny = args.model == "tiny"
+    if is_tiny := args.model == "tiny":  # steps as short as a GPU's, and nearly all of them Python
+        torch.set_num_threads(1)  # more would only take the clients' core
     count, prompt_len, max_tokens = (128, 128, 256) if on_gpu or is_tiny else (64, 16, 32)
     record = Record(("serving_gpu" if on_gpu else "serving_cpu") + ("_tiny" if is_tiny else ""))
     requests = make_requests(count, prompt_len, max_tokens)

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -30,6 +32,10 @@ def test_memory_is_flat_and_buffers_never_move():
     assert_close(result, op("torch", "rms_norm")(x, weight, 1e-6))
 
 
+@pytest.mark.skipif(
+    os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") == "1",
+    reason="only the caching allocator reports to the profiler",
+)
 @pytest.mark.parametrize("kernels", IMPLEMENTATIONS)
 def test_a_decode_step_allocates_no_output_for_norms_and_gates(kernels):
     counts = {}

@@ -45,19 +45,23 @@ def race() -> None:
     title += f"\nIt is slower on: {lost}" if lost else "\nIt is slower on none"
     fig, axes = figure(title, columns=2, size=(11, 5.4), sharey=True)
     for ax, shape in zip(axes, SHAPES.values(), strict=True):
-        own = [row for row in rows if row.shape == shape]
-        names = [row.workload for row in own]
-        ax.barh(names, [row.speed_up for row in own], 0.62, color=BLUE, label="minillm")
-        ax.axvline(1, color=INK, linewidth=1.5, label="vLLM")
-        for line, row in enumerate(own):
+        own = {row.workload: row for row in rows if row.shape == shape}
+        ax.axvline(1, color=INK, linewidth=1.5)
+        for line, workload in enumerate(FOR_GPU):
+            if (row := own.get(workload)) is None:
+                ax.text(1, line, " not run on both", va="center_baseline", fontsize=11, color=GREY)
+                continue
+            ax.barh(line, row.speed_up, 0.62, color=BLUE)
             text = f" {row.speed_up:.2f}  ({row.minillm:.3g} s, {row.vllm:.3g} s)"
             ax.text(max(row.speed_up, 1), line, text, va="center_baseline", fontsize=11)
         ax.set_title(f"{shape} shape", loc="left")
         ax.set(xlabel="speed, with vLLM's as 1  (minillm's time, vLLM's)")
         ax.set_xlim(0, 1.75 * max(row.speed_up for row in rows))
+    axes[0].set_yticks(range(len(FOR_GPU)), list(FOR_GPU))
     axes[0].invert_yaxis()
     version = data.packages["vllm"]
-    footnote(fig, f"Random weights in bfloat16, vLLM {version}, {data.label}.")
+    note = f"Random weights in bfloat16, vLLM {version}, {data.label}."
+    footnote(fig, f"{note}\nA faster host CPU would narrow the margins on the small model.")
 
 
 def draw_ladder(ax: Axes, data: Recorded) -> None:
@@ -78,7 +82,7 @@ def draw_ladder(ax: Axes, data: Recorded) -> None:
 
 def ladder() -> None:
     gpu, cpu = recorded("ladder_gpu"), recorded("ladder_cpu")
-    tops = [data.rows[-1]["speed_up"] for data in (gpu, cpu)]
+    tops = [data.where(skipped=None)[-1]["speed_up"] for data in (gpu, cpu)]
     title = f"From the naive loop to the engine: {tops[0]:.0f} times as fast on a GPU, "
     title += f"{tops[1]:.1f} on a CPU"
     fig, axes = figure(title, columns=2, size=(11.5, 6.2), sharex=True, sharey=True)

@@ -100,4 +100,4 @@ def cost_of_http(data: Recorded) -> None:
     ax.set_yticks(range(len(data.rows)), [names[row["contender"]] for row in data.rows])
     ax.set(xlabel="tokens/s", ylim=(len(data.rows) - 0.5, -0.5))
     ax.margins(x=0.1)
-    footnote(fig, f"The {served['model']} shape, {data.label}.")
+    footnote(fig, f"Model: {served['model']}, {data.label}.")
