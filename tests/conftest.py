@@ -8,7 +8,7 @@ from minillm.course import HAS_GPU, Reference, tiny_model  # turns on Triton's i
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "real" in item.fixturenames or "real_reference" in item.fixturenames:
+        if {"real", "real_reference"} & {*getattr(item, "fixturenames", ())}:  # a cell has none
             item.add_marker("real_model")
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
