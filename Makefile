@@ -12,8 +12,9 @@ demo: .venv/installed
 		"What is the capital of France?" "Write a Python function that adds two numbers." \
 		"Why is the sky blue?" "Give me one tip for sleeping better."
 
+# A container or a rented GPU machine often has no user but root.
 lab: .venv/installed-course
-	$(BIN)/jupyter lab --ServerApp.root_dir=. notebooks/00_tour.ipynb
+	$(BIN)/jupyter lab --allow-root --ServerApp.root_dir=. notebooks/00_tour.ipynb
 
 test: .venv/installed-dev
 	$(PYTEST) tests notebooks

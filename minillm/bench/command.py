@@ -86,7 +86,7 @@ def race(args: argparse.Namespace, folder: Path, names: list[str], options: dict
 
     config, rates = read_config(folder), measure_rates(engine.device, engine.dtype)
     fp8 = str(options.get("kv_cache_dtype")).startswith("fp8")
-    sizes = engine.dtype.itemsize, 1 if fp8 else engine.dtype.itemsize
+    sizes = engine.weight_bytes, 1 if fp8 else engine.dtype.itemsize
     path, packages = Path(args.json) if args.json else None, {args.engine} - {"minillm"}
     report = Report(path, command_line(args), engine.device, list(packages))
     who = {"engine": args.engine, "model": args.model}

@@ -28,6 +28,11 @@ class Contender(ABC):
     def prepare(self, asks: list[Ask], prompts: list[list[int]]) -> Run:
         """Whatever is done here, and not in the function returned, is off the clock."""
 
+    @property
+    def weight_bytes(self) -> int:
+        """Of one weight, as it is stored."""
+        return self.dtype.itemsize
+
     def why_unable(self, work: Workload) -> str | None:
         return None
 
@@ -65,6 +70,11 @@ class Minillm(OfflineApi):
         self.llm, self.make_params = llm, SamplingParams
         self.device, self.vocab_size = llm.engine.runner.device, llm.engine.runner.config.vocab_size
         self.dtype = llm.engine.runner.model.embeddings.dtype
+
+    @property
+    def weight_bytes(self) -> int:
+        in_halves = not isinstance(self.llm.engine.runner.model.lm_head, torch.Tensor)
+        return 2 if in_halves else self.dtype.itemsize  # as `lay_out` may pack them for a CPU
 
 
 class Vllm(OfflineApi):

@@ -12,6 +12,7 @@ from minillm.bench.workloads import GREEDY, WORKLOADS, Ask, Workload
 from minillm.cli import BENCH_FLAGS, main
 from minillm.course import tiny_model
 from minillm.model.config import read_config
+from minillm.ops.linear import pack_halves, works
 from tests.helpers import make_llm
 
 
@@ -105,3 +106,8 @@ def test_help_names_every_shape_and_workload():
 def test_the_floor_of_one_step_is_one_read_of_a_tied_model(tmp_path, shape, billions):
     config, work = read_config(write_shape(shape, tmp_path)), Workload([Ask(1, 2, GREEDY)])
     assert floor_seconds(work, config, Rates(1e9, 1e30), 1, 1) == pytest.approx(billions, abs=1e-3)
+
+
+def test_the_floor_counts_weights_as_they_are_stored(real):
+    packed = not real.engine.runner.is_gpu and works(pack_halves)
+    assert Minillm(real).weight_bytes == (2 if packed else 4)
