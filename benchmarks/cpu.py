@@ -10,7 +10,7 @@ import torch
 
 from minillm import LLM, SamplingParams
 from minillm.bench.record import Record, median_seconds
-from minillm.cli import DEFAULT_MODEL
+from minillm.flags import DEFAULT_MODEL
 
 Requests = list[tuple[list[int], int]]  # each prompt, and how many tokens to add
 

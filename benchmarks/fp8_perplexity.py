@@ -8,7 +8,7 @@ from pydoc_data.topics import topics
 
 from minillm import LLM, SamplingParams
 from minillm.bench.record import Record
-from minillm.cli import DEFAULT_MODEL
+from minillm.flags import DEFAULT_MODEL
 
 SECTIONS, LENGTH = ("objects", "execmodel", "exceptions", "types", "comparisons"), 1024
 

@@ -19,10 +19,10 @@ from minillm.bench.contenders import Minillm
 from minillm.bench.record import Record
 from minillm.bench.shapes import load_shape
 from minillm.bench.workloads import PENALISED, Ask, Workload
-from minillm.cli import DEFAULT_MODEL
 from minillm.course.baselines import ReservingPool, StaticScheduler
 from minillm.course.setup import SWITCHES
 from minillm.engine import BlockPool, Scheduler
+from minillm.flags import DEFAULT_MODEL
 
 REQUESTS, SEATS, CONTEXT, SHARED = 24, 12, 1024, 96
 MOST_RUNS, ENOUGH_SECONDS = 7, 1.0  # a quick rung is run again, and its median is taken

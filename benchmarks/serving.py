@@ -23,10 +23,10 @@ import torch
 from minillm import LLM, SamplingParams
 from minillm.bench.record import Record
 from minillm.bench.shapes import SHAPES, write_shape
-from minillm.cli import DEFAULT_MODEL
 from minillm.course import tiny_model
 from minillm.course.http_client import Exchange, ask
 from minillm.course.jobs import TOKEN_IDS
+from minillm.flags import DEFAULT_MODEL
 from minillm.server.limits import EVENTS_PER_SECOND
 from minillm.server.mailboxes import Mailboxes
 from minillm.server.run import Server, listen

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from minillm import LLM
-from minillm.cli import DEFAULT_MODEL
 from minillm.course import HAS_GPU, Reference, tiny_model  # turns on Triton's interpreter on a CPU
+from minillm.flags import DEFAULT_MODEL
 
 
 def pytest_collection_modifyitems(items):

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from minillm.cli import DEFAULT_MODEL
 from minillm.course.tiny import tiny_model
+from minillm.flags import DEFAULT_MODEL
 from minillm.llm import LLM
 
 HAS_GPU = torch.cuda.is_available()

@@ -2,8 +2,8 @@ import pytest
 import torch.nn.functional as F
 
 from minillm import LLM, SamplingParams
-from minillm.cli import DEFAULT_MODEL
 from minillm.engine.gather import pick_rows
+from minillm.flags import DEFAULT_MODEL
 from minillm.runner.logprobs import ROWS_AT_ONCE
 from tests.helpers import (
     PARIS_IDS,

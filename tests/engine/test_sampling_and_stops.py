@@ -3,7 +3,7 @@ import json
 import pytest
 
 from minillm import SamplingParams
-from minillm.cli import DEFAULT_MODEL
+from minillm.flags import DEFAULT_MODEL
 from minillm.model.files import find_model
 from tests.helpers import (
     COUNT,

@@ -7,8 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from minillm import SamplingParams
-from minillm.cli import DEFAULT_MODEL
 from minillm.course import DEVICE, HAS_GPU, Reference, tiny_model
+from minillm.flags import DEFAULT_MODEL
 from minillm.ops.attention.interface import without_cudnn
 from minillm.ops.norms import rms_norm
 from minillm.runner.inputs import GraphShape, pack_inputs

@@ -2,7 +2,7 @@
 
 import pytest
 
-from minillm.cli import DEFAULT_MODEL
+from minillm.flags import DEFAULT_MODEL
 from minillm.model.files import find_model
 from minillm.text.tokenizer import Tokenizer
 from tests.helpers import PARIS, PARIS_IDS, PARIS_TEXT, complete, greedy, ids

@@ -6,8 +6,8 @@ import torch
 from scipy.stats import chisquare
 
 from minillm import SamplingParams
-from minillm.cli import DEFAULT_MODEL
 from minillm.course import Reference, tiny_model
+from minillm.flags import DEFAULT_MODEL
 from minillm.speculation import PromptLookup, Proposer, rejection_sample
 from tests.helpers import (
     COUNT,

@@ -1,7 +1,6 @@
 """The figures of lesson 10."""
 
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
 
 import numpy as np
 
@@ -68,7 +67,7 @@ def under_load(runs: Mapping[int, Sequence[Exchange]], seats: int) -> None:
     ]
     axes[0].plot(list(runs), rates, "o-", color=BLUE)
     firsts = [[e.time_to_first_token for e in run] for run in runs.values()]
-    pauses = [[b - a for e in run for a, b in pairwise(e.times)] for run in runs.values()]
+    pauses = [[pause for e in run for pause in e.pauses] for run in runs.values()]
     for ax, samples in ((axes[1], firsts), (axes[2], pauses)):
         middle, tail = 1e3 * np.array([np.percentile(each, [50, 95]) for each in samples]).T
         ax.plot(list(runs), tail, "s--", color=ORANGE, label="95th percentile")
