@@ -4,11 +4,11 @@ With so few rows a product only streams its weights, and needs no tensor cores. 
 repeats the norm, which is cheaper than a kernel of its own.
 """
 
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from minillm_kernels import matmul
 from minillm_kernels.activations import open_gate
 from minillm_kernels.norms import scale_by_weight
 from minillm_kernels.overlap import overlap_options, wait_for_inputs
@@ -99,7 +99,7 @@ def norm_linear(
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """With more rows, cuBLAS is faster."""
+    """With more rows, tensor cores are faster."""
     if not suits(x, weight):
-        return F.linear(x, weight, bias)
+        return matmul.linear(x, weight, bias)
     return norm_linear(x, None, None, 0.0, weight, bias, None)[0]

@@ -82,6 +82,21 @@ def for_few_rows(kernel: Op, otherwise: Op) -> Op:
     return either
 
 
+def with_gate_in_product(composed: Op) -> Op:
+    """The norm stays apart, and one kernel does the product and the gate where that is faster."""
+    from minillm_kernels.matmul import choose_tiles, matmul
+
+    def either(
+        x: Tensor, residual: Any, norm: Tensor, eps: float, weight: Tensor, bias: Any, gate: Any,
+        **form: Any,
+    ) -> Any:  # fmt: skip
+        if gate and (tiles := choose_tiles(x, weight, gate)):
+            gate, form = None, form | {"linear": partial(matmul, gate=gate, tiles=tiles)}
+        return composed(x, residual, norm, eps, weight, bias, gate, **form)
+
+    return either
+
+
 class Ops:
     """One engine's operations, as attributes: `ops.rms_norm(x, weight, eps)`."""
 
@@ -102,7 +117,7 @@ class Ops:
             if name in unfused or name not in (*kernels, *CACHED_OPS):
                 table[name] = composed
             elif name == "norm_linear":
-                table[name] = for_few_rows(table[name], composed)
+                table[name] = for_few_rows(table[name], with_gate_in_product(composed))
         self.output_cache = output_cache
         self._own_linear = not replaced.keys() & {"linear", "norm_linear"}
         vars(self).update(table)

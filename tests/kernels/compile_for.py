@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 
 from minillm.ops.kv_cache import FP8, KVCache
 from minillm.ops.table import triton_ops
-from minillm_kernels import overlap, paged_attention
+from minillm_kernels import matmul, overlap, paged_attention
 from minillm_kernels.card import Card
 
 CARDS = {
@@ -46,7 +46,7 @@ def launch_attention(card, dtype, cache_dtype, heads, kv_heads, dim, window=None
 
 
 def launch_everything(card):
-    overlap.card_of = paged_attention.card_of = lambda device: card
+    matmul.card_of = overlap.card_of = paged_attention.card_of = lambda device: card
     half = torch.bfloat16 if card.capability >= (8, 0) else torch.float16
     launch_attention(card, half, half, 32, 8, 128)
     launch_attention(card, half, half, 4, 1, 256, window=512, width=5)
@@ -61,6 +61,10 @@ def launch_everything(card):
     matrix = torch.zeros(576, 576, dtype=half)
     ops["norm_linear"](x[:2], x[:2], weight, 1e-6, matrix, weight, "gelu_and_mul")
     ops["linear"](x[:1], matrix, None)
+    ops["linear"](x, matrix, weight)
+    for rows in (x, x.repeat(256, 1)):
+        if tiles := matmul.choose_tiles(rows, matrix, "gelu_and_mul"):
+            matmul.matmul(rows, matrix, weight, "gelu_and_mul", tiles)
     ops["silu_and_mul"](x)
     ops["gelu_and_mul"](x)
     scores, floats = torch.zeros(4, 50_257), torch.zeros(4, 3)

@@ -27,9 +27,9 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(architecture):
     )
     assert result.returncode == 0, result.stderr[-4000:]
     report = json.loads(result.stdout.splitlines()[-1])
-    assert {name for name, _ in report["compiled"]} == set(
-        re.findall(r"def (\w+_kernel)\(", SOURCE)
-    )
+    expected = set(re.findall(r"def (\w+_kernel)\(", SOURCE))
+    expected -= set() if architecture == 90 else {"matmul_kernel"}  # it is for Hopper alone
+    assert {name for name, _ in report["compiled"]} == expected
     assert [entry for entry in report["compiled"] if entry[1] > report["limit"]] == []
 
 
