@@ -28,7 +28,7 @@ class Tiles(NamedTuple):
 
 SHORT, TALL = Tiles(16, 64, 256, 4, 5), Tiles(128, 256, 64, 8, 3)
 MOST_X_FOR_SHORT = 2**17  # numbers; every program reads them all
-FEWEST_ROWS_FOR_TALL = 1024  # a prefill graph has so many, so the kernel is compiled at the start
+FEWEST_ROWS_FOR_TALL = 1024  # an engine's start has such a step, which compiles the kernel
 BAND = tl.constexpr(16)  # tiles of rows that are in use at once, and so stay in the L2 cache
 
 
@@ -68,8 +68,9 @@ def matmul_kernel(
 def choose_tiles(x: Tensor, weight: Tensor, gate: str | None) -> Tiles | None:
     """None where the kernel cannot run, or would not beat cuBLAS and a separate gate."""
     card = card_of(x.device)
-    if card.capability[0] != 9 or x.element_size() != 2:
+    if card.capability[0] != 9 or x.element_size() != 2 or x.ndim != 2 or x.numel() == 0:
         return None
+    # Only one short program fits on a multiprocessor, so a second wave would mostly idle.
     one_wave = weight.shape[0] <= SHORT.columns * card.multiprocessors
     if x.shape[0] <= SHORT.rows and x.numel() <= MOST_X_FOR_SHORT and one_wave:
         tiles = SHORT
@@ -77,7 +78,7 @@ def choose_tiles(x: Tensor, weight: Tensor, gate: str | None) -> Tiles | None:
         tiles = TALL
     else:
         return None
-    # A descriptor needs each row to begin on a 16-byte line.
+    # A descriptor needs each row to begin on a 16-byte line, which holds 8 numbers.
     outputs = weight.shape[0] // (2 if gate else 1)
     aligned = all(t.is_contiguous() and t.data_ptr() % 16 == 0 for t in (x, weight))
     return tiles if aligned and x.shape[1] % 8 == outputs % 8 == 0 else None

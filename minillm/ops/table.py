@@ -46,7 +46,7 @@ CACHED_OPS = ("rms_norm", "add_rms_norm", "silu_and_mul", "gelu_and_mul")
 
 
 def triton_ops(*, fp8_in_torch: bool = False, matvec: bool = False) -> dict[str, Op]:
-    """`rope` and `write_kv` exist only fused. Products stay with cuBLAS unless `matvec`."""
+    """`rope` and `write_kv` exist only fused. `matvec` turns on all of our own products."""
     from minillm_kernels import activations, kv_cache, norms, penalties, sampling, tokens
 
     ops: dict[str, Op] = {
@@ -91,7 +91,8 @@ def with_gate_in_product(composed: Op) -> Op:
         **form: Any,
     ) -> Any:  # fmt: skip
         if gate and (tiles := choose_tiles(x, weight, gate)):
-            gate, form = None, form | {"linear": partial(matmul, gate=gate, tiles=tiles)}
+            product = partial(matmul, gate=gate, tiles=tiles)
+            return composed(x, residual, norm, eps, weight, bias, None, linear=product, **form)
         return composed(x, residual, norm, eps, weight, bias, gate, **form)
 
     return either

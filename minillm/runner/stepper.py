@@ -42,8 +42,12 @@ class Stepper:
         """Compile what only eager steps use, so that no request waits for it."""
         state = self.step.state
         state.count_tokens([state.spare_row], self.step.model.ops)
-        length = min(max(self.widths) + 2, state.tokens.shape[1] - 1)
-        self.run_eagerly([(state.spare_row, 0, length, 0)], width=1, shared_len=0)
+        lengths = [max(self.widths) + 2]
+        if self.step.drafts_only:  # which has no prefill graphs to compile the longer products
+            lengths += [min(PREFILL_TOKENS), max(PREFILL_TOKENS)]
+        for length in lengths:
+            end = min(length, state.tokens.shape[1] - 1)
+            self.run_eagerly([(state.spare_row, 0, end, 0)], width=1, shared_len=0)
 
     def run(self, spans: list[Span], shared_len: int = 0) -> StepResult:
         """Spans of few tokens should come first, where the decode kernel takes them."""

@@ -62,9 +62,9 @@ def launch_everything(card):
     ops["norm_linear"](x[:2], x[:2], weight, 1e-6, matrix, weight, "gelu_and_mul")
     ops["linear"](x[:1], matrix, None)
     ops["linear"](x, matrix, weight)
-    for rows in (x, x.repeat(256, 1)):
-        if tiles := matmul.choose_tiles(rows, matrix, "gelu_and_mul"):
-            matmul.matmul(rows, matrix, weight, "gelu_and_mul", tiles)
+    if card.capability == (9, 0):
+        for tiles in (matmul.SHORT, matmul.TALL):
+            matmul.matmul(x, matrix, weight, "gelu_and_mul", tiles)
     ops["silu_and_mul"](x)
     ops["gelu_and_mul"](x)
     scores, floats = torch.zeros(4, 50_257), torch.zeros(4, 3)

@@ -6,6 +6,7 @@ import torch
 from minillm.course import DEVICE
 from minillm.ops import Ops
 from minillm.ops.table import TORCH_OPS, triton_ops
+from minillm.runner.stepper import PREFILL_TOKENS
 from minillm_kernels.card import Card, card_of
 from tests.twins import DTYPES, assert_close, needs_triton, randn
 
@@ -73,6 +74,9 @@ def test_the_kernel_equals_its_parts(
         (4, 60, 64, None, torch.float16),  # rows of x that begin off a 16-byte line
         (4, 64, 20, "silu_and_mul", torch.float16),  # and rows of the result
         (17, 64, 64, "silu_and_mul", torch.float16),
+        (1023, 8, 16, "silu_and_mul", torch.float16),
+        (1024, 8, 16, None, torch.float16),  # no gate to fold in
+        (16, 8200, 8, None, torch.float16),  # too much of x for every program to read
         (4, 64, 384, None, torch.float16),  # more tiles than multiprocessors
     ],
 )
@@ -82,10 +86,28 @@ def test_what_it_does_not_suit_goes_to_pytorch(launches, rows, inputs, outputs, 
 
 
 def test_a_view_that_no_descriptor_can_describe_goes_to_pytorch(launches):
-    numbers, weight = randn(520, dtype=torch.float16), randn(8, 64, dtype=torch.float16) / 8
-    for x in (numbers[1:257].view(4, 64), numbers[:512].view(4, 128)[:, ::2]):
+    numbers = randn(1024, dtype=torch.float16) / 3
+    plain = numbers[:512].view(8, 64)
+    views = numbers[1:513].view(8, 64), numbers.view(8, 128)[:, ::2]
+    pairs = [(view, plain) for view in views] + [(plain, view) for view in views]
+    for x, weight in [*pairs, (numbers.view(4, 8, 32), numbers.view(32, 32))]:
         assert_close(engine_ops().linear(x, weight, None), x.double() @ weight.double().T)
     assert launches == []
+
+
+@pytest.mark.parametrize(("major", "is_chosen"), [(8, False), (9, True), (10, False)])
+def test_only_hopper_gets_it(monkeypatch, major, is_chosen):
+    from minillm_kernels import matmul
+
+    monkeypatch.setattr(matmul, "card_of", lambda device: Card((major, 0), 5, 227 * 1024))
+    x = randn(8, 64, dtype=torch.float16)
+    assert (matmul.choose_tiles(x, x, None) is not None) == is_chosen
+
+
+def test_the_start_has_a_step_long_enough_to_compile_it():
+    from minillm_kernels.matmul import FEWEST_ROWS_FOR_TALL
+
+    assert max(PREFILL_TOKENS) >= FEWEST_ROWS_FOR_TALL
 
 
 def test_a_gate_of_the_users_own_is_not_folded_away(launches):
