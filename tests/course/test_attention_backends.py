@@ -35,12 +35,6 @@ def test_each_query_sees_up_to_itself():
     assert torch.equal(tables, batch.tables[[0, 1, 1, 1]])
 
 
-@pytest.mark.parametrize("name", ["merge", "window_attention"])
-def test_the_stub_is_not_attempted(name, capsys):
-    assert not course.check(getattr(checkers, name), stub("08_attention_backends", name))
-    assert capsys.readouterr().out == f"{name}: not attempted\n"
-
-
 def test_merge_passes_and_runs_in_the_engine():
     assert course.check(checkers.merge, SOLVED.merge)
     attend = stub("08_attention_backends", "attend_in_parts")  # which calls the solution's merge

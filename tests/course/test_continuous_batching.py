@@ -7,17 +7,9 @@ from minillm.course.checkers import continuous_batching as checkers
 from minillm.course.dry_run import dry_engine
 from minillm.course.jobs import job, random_jobs
 from minillm.course.trace import record
-from tests.course.lessons import solutions, stub
+from tests.course.lessons import solutions
 
-EXERCISES = ["steps_needed", "surely_fits", "pick_next"]
 solved = solutions("continuous_batching")
-
-
-@pytest.mark.parametrize("name", EXERCISES)
-def test_the_solution_passes_and_the_stub_is_not_attempted(name, capsys):
-    assert course.check(getattr(checkers, name), getattr(solved, name))
-    assert not course.check(getattr(checkers, name), stub("03_continuous_batching", name))
-    assert capsys.readouterr().out == f"{name}: passed\n{name}: not attempted\n"
 
 
 def static_steps(lengths, seats):

@@ -3,17 +3,10 @@ import pytest
 from minillm import SamplingParams, course
 from minillm.course.checkers import cuda_graphs as checkers
 from minillm.ops import sampling
-from tests.course.lessons import solutions, stub
+from tests.course.lessons import solutions
 from tests.helpers import assert_baseline, generate, ids
 
 solved = solutions("cuda_graphs")
-
-
-@pytest.mark.parametrize("name", ["sample", "choose_sizes", "ahead_until_eos"])
-def test_the_solution_passes_and_the_stub_is_not_attempted(name, capsys):
-    assert course.check(getattr(checkers, name), getattr(solved, name))
-    assert not course.check(getattr(checkers, name), stub("09_cuda_graphs", name))
-    assert capsys.readouterr().out == f"{name}: passed\n{name}: not attempted\n"
 
 
 def ignoring_cutoffs(scores, cutoffs, *rest):

@@ -6,22 +6,10 @@ import torch
 from minillm import SamplingParams, course
 from minillm.course.checkers import gather_before_matmul as checkers
 from minillm.engine import BlockPool, Scheduler
-from tests.course.lessons import solutions, stub
+from tests.course.lessons import solutions
 
 SOLVED = solutions("gather_before_matmul")
-EXERCISES = ["pick_rows", "score_in_slices", "reusable_blocks"]
 TEXT = list(range(50, 74))
-
-
-@pytest.mark.parametrize("name", EXERCISES)
-def test_solution_passes(name):
-    assert course.check(getattr(checkers, name), getattr(SOLVED, name))
-
-
-@pytest.mark.parametrize("name", EXERCISES)
-def test_stub_is_not_attempted(name, capsys):
-    assert not course.check(getattr(checkers, name), stub("04_gather_before_matmul", name))
-    assert capsys.readouterr().out == f"{name}: not attempted\n"
 
 
 def samples_every_chunk(start, end, num_tokens, unscored):

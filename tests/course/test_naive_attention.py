@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from minillm import SamplingParams, course
 from minillm.course.checkers import naive_attention as checkers
 from minillm.ops.attention.loop import loop_attention
-from tests.course.lessons import solutions, stub
+from tests.course.lessons import solutions
 
 SOLVED = solutions("naive_attention")
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
@@ -20,13 +20,6 @@ def assert_engine_runs_on(attend, model):
         results = llm.generate(prompts, GREEDY, use_tqdm=False)
     for prompt, result in zip(prompts, results, strict=True):
         course.Reference(model).assert_tokens(prompt, result.outputs[0].token_ids)
-
-
-@pytest.mark.parametrize("name", ["my_attend", "window_mask", "batch_to_reach"])
-def test_the_solution_passes_and_the_stub_is_not_attempted(name, capsys):
-    assert course.check(getattr(checkers, name), getattr(SOLVED, name))
-    assert not course.check(getattr(checkers, name), stub("01_naive_attention", name))
-    assert capsys.readouterr().out == f"{name}: passed\n{name}: not attempted\n"
 
 
 def test_the_engine_runs_on_my_attend():

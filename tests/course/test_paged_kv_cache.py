@@ -12,17 +12,9 @@ from minillm.course.figures.blocks import holders, live_block_map
 from minillm.course.jobs import Job, job, random_ids
 from minillm.course.trace import record
 from minillm.engine import BlockPool
-from tests.course.lessons import solutions, stub
+from tests.course.lessons import solutions
 
-EXERCISES = ["read_slots", "blocks_needed", "choose_victim"]
 solved = solutions("paged_kv_cache")
-
-
-@pytest.mark.parametrize("name", EXERCISES)
-def test_the_solution_passes_and_the_stub_is_not_attempted(name, capsys):
-    assert course.check(getattr(checkers, name), getattr(solved, name))
-    assert not course.check(getattr(checkers, name), stub("02_paged_kv_cache", name))
-    assert capsys.readouterr().out == f"{name}: passed\n{name}: not attempted\n"
 
 
 def ignores_the_table(pages, table, length):

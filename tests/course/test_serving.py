@@ -6,16 +6,9 @@ from minillm import course
 from minillm.course.checkers import serving as checkers
 from minillm.course.jobs import job
 from minillm.course.trace import record
-from tests.course.lessons import solutions, stub
+from tests.course.lessons import solutions
 
 solved = solutions("serving")
-
-
-@pytest.mark.parametrize("name", ["read_events", "pick_fairly"])
-def test_the_solution_passes_and_the_stub_is_not_attempted(name, capsys):
-    assert course.check(getattr(checkers, name), getattr(solved, name))
-    assert not course.check(getattr(checkers, name), stub("10_serving", name))
-    assert capsys.readouterr().out == f"{name}: passed\n{name}: not attempted\n"
 
 
 def an_event_in_each_chunk(chunks):

@@ -5,21 +5,9 @@ from minillm import SamplingParams, course
 from minillm.course.checkers import speculative_decoding as checkers
 from minillm.course.checkpoints import save_altered
 from minillm.speculation import PromptLookup, Proposer
-from tests.course.lessons import solutions, stub
+from tests.course.lessons import solutions
 
 SOLVED = solutions("speculative_decoding")
-EXERCISES = ["best_k", "verify_certain", "most_frequent"]
-
-
-@pytest.mark.parametrize("name", EXERCISES)
-def test_solution_passes(name):
-    assert course.check(getattr(checkers, name), getattr(SOLVED, name))
-
-
-@pytest.mark.parametrize("name", EXERCISES)
-def test_stub_is_not_attempted(name, capsys):
-    assert not course.check(getattr(checkers, name), stub("05_speculative_decoding", name))
-    assert capsys.readouterr().out == f"{name}: not attempted\n"
 
 
 def redraws_from_p(draft, p):

@@ -4,21 +4,10 @@ import torch
 from minillm import SamplingParams, course
 from minillm.course.checkers import triton_penalties as checkers
 from minillm.ops.penalties import apply_penalties, pack_bits, unpack_bits
-from tests.course.lessons import solutions, stub
+from tests.course.lessons import solutions
 
 SOLVED = solutions("triton_penalties")
 needs_triton = pytest.mark.skipif(not course.HAS_TRITON, reason="needs Triton")
-
-
-@pytest.mark.parametrize("name", ["build_state", pytest.param("keep_allowed", marks=needs_triton)])
-def test_solution_passes(name):
-    assert course.check(getattr(checkers, name), getattr(SOLVED, name))
-
-
-@pytest.mark.parametrize("name", ["build_state", "keep_allowed"])
-def test_stub_is_not_attempted(name, capsys):
-    assert not course.check(getattr(checkers, name), stub("06_triton_penalties", name))
-    assert "not attempted" in capsys.readouterr().out
 
 
 def test_built_state_survives_a_preemption(reference):

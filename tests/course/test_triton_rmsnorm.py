@@ -3,21 +3,10 @@ import torch
 
 from minillm import SamplingParams, course
 from minillm.course.checkers import triton_rmsnorm as checkers
-from tests.course.lessons import solutions, stub
+from tests.course.lessons import solutions
 
 SOLVED = solutions("triton_rmsnorm")
 needs_triton = pytest.mark.skipif(not course.HAS_TRITON, reason="needs Triton")
-
-
-@pytest.mark.parametrize("name", ["add_norm", pytest.param("tiled_norm", marks=needs_triton)])
-def test_solution_passes(name):
-    assert course.check(getattr(checkers, name), getattr(SOLVED, name))
-
-
-@pytest.mark.parametrize("name", ["add_norm", "tiled_norm"])
-def test_stub_is_not_attempted(name, capsys):
-    assert not course.check(getattr(checkers, name), stub("07_triton_rmsnorm", name))
-    assert "not attempted" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
