@@ -48,8 +48,8 @@ def window_attention(backend: Callable[..., Tensor]) -> None:
         if answer.isnan().any():
             raise Mistake(
                 f"The output holds NaN {where}.",
-                "A tile with no visible key computes -inf minus -inf, so start at the window. "
-                "And never load a slot past the end.",
+                "A tile with no visible key computes -inf minus -inf, so start at the window, "
+                "but not before 0. And never load a slot past the end.",
             )
         hint = "A query that follows `length - 1` tokens sees keys from max(length - window, 0) on."
         for other, its_hint in (

@@ -37,7 +37,7 @@ def steps_needed(answer: Callable[[list[int], int], int]) -> None:
         wanted = len(record(dry_engine(max_num_seqs=seats), jobs).steps)
         got = answer(list(lengths), seats)
         if got != wanted:
-            what = f"For {lengths} with seats={seats}, the engine takes {wanted} steps, not {got}."
+            what = f"For {lengths} with seats={seats}, it says {got} steps, not {wanted}."
             raise Mistake(what, hint)
 
 

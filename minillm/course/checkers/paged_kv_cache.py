@@ -90,7 +90,7 @@ def blocks_needed(answer: Callable[[list[list[int]], int], int]) -> None:
     for prompts, size, hint in trials:
         got, wanted = answer([list(p) for p in prompts], size), blocks_held(prompts, size)
         if got != wanted:
-            raise Mistake(f"In blocks of {size}, {prompts} takes {wanted}, not {got}.", hint)
+            raise Mistake(f"For {prompts} in blocks of {size}, it says {got}, not {wanted}.", hint)
 
 
 def choose_victim(answer: Callable[[list[FreeBlock]], int]) -> None:

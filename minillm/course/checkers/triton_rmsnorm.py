@@ -27,7 +27,8 @@ FORMS: list[tuple[dict[str, Any], str]] = [
 ]
 ROUNDING = (
     "It is right in float32, so look at the casts. Add in float32 and round the sum before "
-    "the norm. Then Llama rounds and scales, while Gemma scales in float32 and rounds."
+    "the norm. Then Llama rounds and scales, while Gemma scales in float32 and rounds. "
+    "Widen Gemma's weight before you add 1."
 )
 
 
@@ -71,7 +72,11 @@ def add_norm(answer: Callable[..., tuple[Tensor, Tensor]]) -> None:
 
 def tiled_norm(answer: Callable[[Tensor, Tensor, float], Tensor]) -> None:
     cases = [
-        (1, 64, "Scale by rsqrt(mean(x * x) + eps), then by the weight."),
+        (
+            1,
+            64,
+            "Scale by rsqrt(sum(x * x) / width + eps), then by the weight. BLOCK is not width.",
+        ),
         (3, 64, "One row works. Launch a program for each row, and offset both x and the output."),
         (3, 100, "The last tile overhangs. Mask it, load with other=0.0, and divide by the width."),
         (2, 2**20 + 3, "One tile works. Add up all tiles' squares before you scale any of them."),
@@ -84,4 +89,4 @@ def tiled_norm(answer: Callable[[Tensor, Tensor, float], Tensor]) -> None:
         _check_kind(ours, right)
         if not ours.allclose(right, rtol=1e-3, atol=1e-5):
             error = float((ours - right).abs().max())
-            raise Mistake(f"For shape ({rows}, {width:,}), it is off by up to {error:.3g}.", hint)
+            raise Mistake(f"For shape ({rows}, {width}), it is off by up to {error:.3g}.", hint)

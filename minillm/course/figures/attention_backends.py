@@ -50,7 +50,7 @@ def attention_share(times: Mapping[int, tuple[float, float]], context: int) -> N
     ax.bar_label(bars, [f"{part:.0%}" for part in share], padding=5)
     ax.set(xlabel="time for a step (ms)", ylabel="sequences", xlim=(0, steps.max() * 1.1))
     ax.invert_yaxis()
-    ax.legend(loc="upper right")
+    ax.legend(ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))
     footnote(fig, f"{context} cached tokens each. {measured_here()}")
     plt.show()
 

@@ -76,7 +76,7 @@ def time_per_token(
     lengths: Sequence[int], recomputed: Sequence[float], cached: Sequence[float]
 ) -> None:
     gain = recomputed[-1] / cached[-1]
-    fig, ax = figure(f"At {lengths[-1]} tokens, the cache makes a step {gain:.1f} times as fast")
+    fig, ax = figure(f"At {lengths[-1]:,} tokens, the cache makes a step {gain:.1f} times as fast")
     ax.plot(lengths, np.multiply(recomputed, 1e3), "s--", color=ORANGE, label="recomputing")
     ax.plot(lengths, np.multiply(cached, 1e3), "o-", color=BLUE, label="with a KV cache")
     ax.set(xlabel="tokens so far", ylabel="time for the next token (ms)")
@@ -126,6 +126,7 @@ def batch_times(sizes: Sequence[int], steps: Sequence[float], attention: Sequenc
         ax.set(xlabel="sequences in the batch", xlim=(0, None))
         ax.grid(axis="y")
     left.legend(loc="upper right")
+    right.set_ylim(top=1.35 * right.get_ylim()[1])  # room for the legend
     right.legend(loc="upper left")
     footnote(fig, measured_here())
     plt.show()
@@ -140,7 +141,7 @@ def roofline(
     """Each point is (FLOPs, bytes, seconds), by the number of tokens in the step."""
     fig, ax = figure(
         "Memory sets the roof of a small decode step, and arithmetic that of a prefill",
-        size=(10, 5),
+        size=(10, 5.6),
     )
     ridge = flop_rate / bandwidth
     intensities = [flop / moved for flop, moved, _ in (*decode.values(), *prefill.values())]
@@ -166,6 +167,6 @@ def roofline(
     low = ax.get_ylim()[0]
     ax.set_ylim(low / 1.5, flop_rate / 1e9 * (flop_rate / 1e9 / low) ** 0.15)
     ax.set(xlabel="arithmetic intensity (FLOPs per byte)", ylabel="speed (GFLOP/s)")
-    ax.legend(loc="lower right", frameon=True, edgecolor="white", framealpha=1)
+    ax.legend(ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))
     footnote(fig, f"FLOPs and bytes are counted. {measured_here()}")
     plt.show()

@@ -22,8 +22,8 @@ def what_clients_see(title: str, servers: Mapping[str, Sequence[Visit]]) -> None
             [wait] = ax.plot(waits, [line] * 2, ":", color=GREY)
             style = {"color": BLUE, "markersize": 13, "markeredgewidth": 2}
             [text] = ax.plot(np.array(times) - zero, [line] * len(times), "|", **style)
-        first = np.median([times[0] - asked for asked, times in visits])
-        ax.set_title(f"{name}: the first text comes after {first:.2f} s (median)", loc="left")
+        first = 1e3 * np.median([times[0] - asked for asked, times in visits])
+        ax.set_title(f"{name}: the first text comes after {first:,.0f} ms (median)", loc="left")
         ax.set(ylabel="client", yticks=range(len(visits)), ylim=(len(visits) - 0.4, -0.6))
     ax.set(xlabel="time (s)", xlim=(0, None))
     legend = [wait, text], ["waiting, with nothing to read", "text arrives"]

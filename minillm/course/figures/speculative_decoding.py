@@ -24,7 +24,7 @@ OWN: dict[str, Any] = {"facecolor": PALE, "edgecolor": "white"}
 def step_cost(seconds: Mapping[int, float]) -> None:
     """The time of one step against the number of tokens in it."""
     sizes, ms = list(seconds), [1e3 * s for s in seconds.values()]
-    title = f"One step of {sizes[-1]} tokens took as long as {ms[-1] / ms[0]:.1f} steps of one"
+    title = f"A step of {sizes[-1]} tokens took {ms[-1] / ms[0]:.1f} times as long as a step of one"
     fig, ax = figure(title, size=(10, 3.8))
     ax.plot(sizes, [ms[0] * n for n in sizes], "s--", color=GREY, label="a step for each token")
     ax.plot(sizes, ms, "o-", color=BLUE, label="all in one step")
