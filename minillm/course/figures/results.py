@@ -1,7 +1,6 @@
 """The headline pictures, for the lessons and for figures/: the ladder and the race."""
 
 import statistics
-from itertools import product
 from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
@@ -32,8 +31,8 @@ def heats() -> list[Heat]:
     for shape, name in SHAPES.items():
         ours, theirs = (recorded(f"race_{engine}_{shape}") for engine in ("minillm", "vllm"))
         for workload in FOR_GPU:
-            for a, b in product(ours.where(workload=workload), theirs.where(workload=workload)):
-                rows.append(Heat(name, workload, a["seconds"], b["seconds"], a["floor_seconds"]))
+            [a], [b] = ours.where(workload=workload), theirs.where(workload=workload)
+            rows.append(Heat(name, workload, a["seconds"], b["seconds"], a["floor_seconds"]))
     return rows
 
 
@@ -45,12 +44,8 @@ def race() -> None:
     title += f"\nIt is slower on: {lost}" if lost else "\nIt is slower on none"
     fig, axes = figure(title, columns=2, size=(11, 5.4), sharey=True)
     for ax, shape in zip(axes, SHAPES.values(), strict=True):
-        own = {row.workload: row for row in rows if row.shape == shape}
         ax.axvline(1, color=INK, linewidth=1.5)
-        for line, workload in enumerate(FOR_GPU):
-            if (row := own.get(workload)) is None:
-                ax.text(1, line, " not run on both", va="center_baseline", fontsize=11, color=GREY)
-                continue
+        for line, row in enumerate(row for row in rows if row.shape == shape):
             ax.barh(line, row.speed_up, 0.62, color=BLUE)
             text = f" {row.speed_up:.2f}  ({row.minillm:.3g} s, {row.vllm:.3g} s)"
             ax.text(max(row.speed_up, 1), line, text, va="center_baseline", fontsize=11)
@@ -61,7 +56,7 @@ def race() -> None:
     axes[0].invert_yaxis()
     version = data.packages["vllm"]
     note = f"Random weights in bfloat16, vLLM {version}, {data.label}."
-    footnote(fig, f"{note}\nA faster host CPU would narrow the margins on the small model.")
+    footnote(fig, f"{note}\nOn the small model, the margins also depend on the host's CPU.")
 
 
 def draw_ladder(ax: Axes, data: Recorded) -> None:
