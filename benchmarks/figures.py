@@ -15,7 +15,7 @@ def main() -> None:
     pictures = {
         "ladder": results.ladder,
         "race": results.race,
-        "timeline": partial(cuda_graphs.timelines, title, recorded("timeline"), modes, 8.3),
+        "timeline": partial(cuda_graphs.timelines, title, recorded("timeline"), modes, 7.2),
         "attention": partial(attention_backends.backends_on_the_roofline, recorded("attention")),
     }
     for name, draw in pictures.items():

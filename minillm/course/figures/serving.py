@@ -87,7 +87,7 @@ def cost_of_http(data: Recorded) -> None:
     names = {
         "offline": "generate, with no server",
         "served": "served, events in rounds",
-        "served, unpaced": "served, an event for each step",
+        "served, unpaced": "served, events as they come",
     }
     [served] = data.where(contender="served")
     title = f"With 64 streaming clients, the server keeps {served['share_of_offline']:.0%}"
@@ -95,8 +95,11 @@ def cost_of_http(data: Recorded) -> None:
     for line, row in enumerate(data.rows):
         rate = row["tokens_per_second"]
         ax.barh(line, rate, 0.6, color=GREY if row["contender"] == "offline" else BLUE)
-        ax.text(rate, line, f" {row['share_of_offline']:.0%}", va="center_baseline")
+        text = f" {row['share_of_offline']:.0%}"
+        if "tokens_per_event" in row:
+            text += f", {row['tokens_per_event']:.1f} tokens an event"
+        ax.text(rate, line, text, va="center_baseline")
     ax.set_yticks(range(len(data.rows)), [names[row["contender"]] for row in data.rows])
     ax.set(xlabel="tokens/s", ylim=(len(data.rows) - 0.5, -0.5))
-    ax.margins(x=0.1)
+    ax.margins(x=0.25)
     footnote(fig, f"Model: {served['model']}, {data.label}.")
