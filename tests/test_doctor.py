@@ -7,6 +7,7 @@ import torch
 from minillm import doctor
 from minillm.cli import main
 from minillm.course import HAS_TRITON, Reference, tiny_model
+from tests.twins import needs_triton
 
 
 def test_a_sound_machine_and_model(capsys):
@@ -48,7 +49,7 @@ def test_too_little_memory_is_a_problem(capsys, monkeypatch):
     assert "Close other programs" in problem(capsys, tiny_model())
 
 
-@pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
+@needs_triton
 def test_a_kernel_that_fails_is_a_problem(capsys, monkeypatch):
     monkeypatch.setattr(doctor, "why_no_triton", lambda *_: "a trial kernel failed")
     assert "C compiler" in problem(capsys, tiny_model())

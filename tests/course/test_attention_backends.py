@@ -8,9 +8,9 @@ from minillm.course.attention_cases import each_query, random_case
 from minillm.course.checkers import attention_backends as checkers
 from minillm.ops.attention.loop import loop_attention
 from tests.course.lessons import solutions, stub
+from tests.twins import needs_triton
 
 SOLVED = solutions("attention_backends")
-needs_triton = pytest.mark.skipif(not course.HAS_TRITON, reason="needs Triton")
 
 
 def assert_right_tokens(model, attention):

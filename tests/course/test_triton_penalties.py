@@ -5,9 +5,9 @@ from minillm import SamplingParams, course
 from minillm.course.checkers import triton_penalties as checkers
 from minillm.ops.penalties import apply_penalties, pack_bits, unpack_bits
 from tests.course.lessons import solutions
+from tests.twins import needs_triton
 
 SOLVED = solutions("triton_penalties")
-needs_triton = pytest.mark.skipif(not course.HAS_TRITON, reason="needs Triton")
 
 
 def test_built_state_survives_a_preemption(reference):

@@ -4,9 +4,9 @@ import torch
 from minillm import SamplingParams, course
 from minillm.course.checkers import triton_rmsnorm as checkers
 from tests.course.lessons import solutions
+from tests.twins import needs_triton
 
 SOLVED = solutions("triton_rmsnorm")
-needs_triton = pytest.mark.skipif(not course.HAS_TRITON, reason="needs Triton")
 
 
 @pytest.mark.parametrize(
