@@ -112,6 +112,10 @@ class Options:
         if not isinstance(self.proposer, Proposer | None):
             refuse("proposer", "an instance of a minillm.speculation.Proposer", self.proposer)
 
+    @property
+    def swaps_scheduling(self) -> bool:
+        return self.scheduler_cls is not Scheduler or self.block_pool_cls is not BlockPool
+
     def speculation(self) -> SpeculativeConfig | None:
         if self.speculative_config is None and self.proposer is None:
             return None

@@ -8,7 +8,7 @@ import hashlib
 from array import array
 from collections import OrderedDict
 
-from minillm.engine.limits import Limits
+from minillm.engine.plan import Limits
 from minillm.engine.request import Request
 
 
@@ -76,14 +76,17 @@ class BlockPool:
                 if block not in self.hash_of_block:  # nothing in it to keep
                     self.free.move_to_end(block, last=False)
         request.blocks = []
-        request.num_computed = request.num_published = 0
+        request.num_computed = 0
+        request.num_published = 0
 
     def find_prefix(self, request: Request) -> list[int]:
         """The cached blocks that a request begins with."""
-        # A hit gives keys and values but no logits, so it ends before the first row that needs any.
+        if not self.shares(request):
+            return []
+        # A hit gives keys and values but no logits, so it ends before the first token to need any.
         limit = request.unscored.start if request.unscored else len(request.token_ids) - 1
         hits: list[int] = []
-        for index in range(limit // self.block_size if self.shares(request) else 0):
+        for index in range(limit // self.block_size):
             block = self.block_of_hash.get(self.hash_at(request, index))
             if block is None:
                 break
@@ -109,7 +112,8 @@ class BlockPool:
 
     def hash_at(self, request: Request, index: int) -> bytes:
         """The hash of a request's block `index`. Callers ask in order, and each is made once."""
-        hashes, size = request.block_hashes, self.block_size
+        hashes = request.block_hashes
+        size = self.block_size
         if index == len(hashes):
             # Without prefix caching, a root of their own still lets n samples share their prompt.
             root = b"" if self.limits.enable_prefix_caching else repr(request.request_id).encode()

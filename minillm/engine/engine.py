@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from minillm.engine.completion import Completion
-from minillm.engine.limits import Limits
-from minillm.engine.plan import Plan
+from minillm.engine.audit import Audit
+from minillm.engine.plan import Limits, Plan
 from minillm.engine.prompts import Prompt, check_runnable, read_prompt
 from minillm.engine.request import Request
 from minillm.outputs import CompletionOutput, RequestOutput, Stats, StepOutput
@@ -47,6 +47,7 @@ class Engine:
         self._seeds = random.Random(None if options.seed is None else int(options.seed))
         self._totals: Counter[str] = Counter()
         self.closed = False
+        self.is_audited = options.swaps_scheduling
         self.reset()
 
     def reset(self) -> None:
@@ -54,6 +55,7 @@ class Engine:
         self.pool = self.options.block_pool_cls(self.limits)
         self.scheduler = self.options.scheduler_cls(self.limits, self.pool)
         self.requests: dict[str, list[Completion]] = {}  # the unfinished ones
+        self._audit = Audit(self.scheduler)
         self._in_flight: Launched | None = None
         self._outputs: list[StepOutput] = []  # for the next call of step to return
 
@@ -144,6 +146,8 @@ class Engine:
             self._collect()  # a request may have ended, and then none need be preempted
         drafting = self._draft()
         plan = self.scheduler.schedule()
+        if self.is_audited:
+            self._audit.check(plan)
         if not plan.chunks and self._in_flight is None and self.requests and not plan.preempted:
             raise RuntimeError("the scheduler planned nothing, though requests are waiting")
         launched = self.runner.launch(plan, self.proposer) if plan.chunks else None
@@ -192,6 +196,7 @@ class Engine:
                 self._totals["draft_tokens"] += chunk.num_drafts
                 self._totals["accepted_tokens"] += len(token_ids) - 1
                 request.num_computed -= len(chunk.sampled) - len(token_ids)  # rejected drafts
+                self._audit.roll_back(request)
             if token_ids or sample.output.finish_reason:
                 self._report(sample, sample.add_tokens(token_ids, logprobs))
 

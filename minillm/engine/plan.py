@@ -1,18 +1,30 @@
-"""What the scheduler decided for one step, as plain data."""
+"""The limits that the scheduler works within, and what it decides for one step."""
 
 from dataclasses import dataclass, field
 
 from minillm.engine.request import Request
 
 
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """These are settled when the engine starts."""
+
+    num_blocks: int
+    block_size: int
+    max_model_len: int  # prompt plus output; never more than the pool holds
+    max_num_seqs: int
+    max_num_batched_tokens: int  # the token budget of one step
+    enable_prefix_caching: bool = True
+
+
 @dataclass(slots=True)
 class Chunk:
-    """Positions `start` to `end - 1` of one request. It is a prefill, a decode or a part of one."""
+    """Positions `start` to `end - 1` of one request: a decode, a prefill or a part of one."""
 
-    request: Request
+    request: Request  # the live object, which goes on changing after this step
     start: int
     end: int
-    scored: range  # positions whose logits score the prompt
+    scored: range  # positions whose logits give the prompt's logprobs
     sampled: range  # positions whose logits are sampled: none, the last, or more with drafts
 
     @property

@@ -24,7 +24,7 @@ class Request:
     num_pending: int = 0  # tokens that a launched step will sample and the host has not seen
     drafts: list[int] = field(default_factory=list)  # guesses for the next step to verify
     unscored: range = range(0)  # positions whose logits still have to score the prompt
-    row: int = -1  # its row of device state, while it runs
+    row: int = -1  # its row of each table on the device, while it runs
     blocks: list[int] = field(default_factory=list)  # its block table
     block_hashes: list[bytes] = field(default_factory=list)  # of its leading full blocks
     num_published: int = 0  # leading blocks that the prefix cache has been offered
@@ -42,5 +42,12 @@ class Request:
 
     @property
     def gap(self) -> int:
-        """Tokens that wait to be computed. The last one allowed predicts nothing, so never does."""
+        """How many tokens wait to be computed.
+
+        A token is computed in order to predict the next, so the last one allowed never is.
+        """
         return min(self.num_tokens + len(self.drafts), self.max_len - 1) - self.num_computed
+
+    @property
+    def is_running(self) -> bool:
+        return self.row >= 0

@@ -8,16 +8,12 @@ resuming after preemption and verifying drafts are all that rule.
 from collections import deque
 
 from minillm.engine.block_pool import BlockPool
-from minillm.engine.gather import pick_rows
-from minillm.engine.limits import Limits
-from minillm.engine.plan import Chunk, Plan
+from minillm.engine.plan import Chunk, Limits, Plan
 from minillm.engine.request import Request
 
 
 class Scheduler:
     """Invariant: a request holds blocks and a row exactly when it is in `running`."""
-
-    pick_rows = staticmethod(pick_rows)
 
     def __init__(self, limits: Limits, pool: BlockPool) -> None:
         self.limits = limits
@@ -31,29 +27,47 @@ class Scheduler:
 
     def schedule(self) -> Plan:
         plan = Plan()
+        self.continue_running(plan)
+        self.admit_waiting(plan)
+        return plan
+
+    def continue_running(self, plan: Plan) -> None:
+        """Find room for all before planning for any, so that any of them may be preempted."""
         budget = self.limits.max_num_batched_tokens
-        for request in self.running:  # preemption pops from the end, which this loop then misses
-            count = min(request.gap, budget - plan.num_tokens)
-            if count > 0 and self.make_room(request, count, plan):
+        counts: dict[Request, int] = {}
+        for request in list(self.running):  # a copy, because preemption changes the list
+            count = min(request.gap, budget)
+            if request.is_running and count > 0 and self.make_room(request, count, plan):
+                counts[request] = count
+                budget -= count
+        for request, count in counts.items():
+            if request.is_running:
                 self.add_chunk(request, count, plan)
+
+    def admit_waiting(self, plan: Plan) -> None:
+        budget = self.limits.max_num_batched_tokens
         while self.waiting and plan.num_tokens < budget and self.may_admit(plan):
             request = self.waiting[0]
-            if not self.pool.admit(request):
+            if request.num_pending:
+                break  # it was preempted just now, and its newest token has not been collected
+            if not self.free_rows or not self.pool.admit(request):
                 break
             self.running.append(self.waiting.popleft())
             request.row = self.free_rows.pop()
             count = min(request.gap, budget - plan.num_tokens)
             plan.admitted.append(self.add_chunk(request, count, plan))
-        return plan
 
     def may_admit(self, plan: Plan) -> bool:
         """Not in a step that ran out of blocks: the newcomer would be the next to be preempted."""
         return bool(self.free_rows) and not plan.preempted
 
     def make_room(self, request: Request, count: int, plan: Plan) -> bool:
-        """Preempt the newest requests until `count` more tokens fit. False if this one goes."""
+        """Preempt until `count` more tokens fit. False if this request is itself preempted."""
         while not self.pool.grow(request, request.num_computed + count):
-            victim = self.running.pop()
+            victim = self.pick_victim(list(self.running))
+            if victim not in self.running:
+                raise RuntimeError("pick_victim must return one of its candidates")
+            self.running.remove(victim)
             self.release(victim)  # its tokens stay, so it can be computed again later
             self.waiting.appendleft(victim)
             plan.preempted.append(victim)
@@ -61,9 +75,14 @@ class Scheduler:
                 return False
         return True
 
+    def pick_victim(self, candidates: list[Request]) -> Request:
+        """The candidates come oldest first. The newest has waited least, so it gives way."""
+        return candidates[-1]
+
     def add_chunk(self, request: Request, count: int, plan: Plan) -> Chunk:
         """Plan a request's next `count` tokens, and from now on count them as computed."""
-        start, end = request.num_computed, request.num_computed + count
+        start = request.num_computed
+        end = start + count
         scored, sampled = self.pick_rows(start, end, request.num_tokens, request.unscored)
         if scored:
             request.unscored = request.unscored[len(scored) :]
@@ -76,24 +95,39 @@ class Scheduler:
         plan.num_tokens += count
         return chunk
 
+    @staticmethod
+    def pick_rows(start: int, end: int, num_tokens: int, unscored: range) -> tuple[range, range]:
+        """Of positions `start` to `end - 1`, those that are scored and those that are sampled.
+
+        Only these go through the LM head. The logits at position p are about token p + 1. If
+        that token is known, they can only score it, which is wanted for the positions in
+        `unscored`. From the last of the sequence's `num_tokens` tokens on, it is unknown or
+        only a draft, and they are sampled.
+        """
+        scored = range(max(start, unscored.start), min(end, unscored.stop))
+        sampled = range(max(start, num_tokens - 1), end)
+        return scored, sampled
+
     def lacks_blocks(self) -> bool:
         """Whether closing every running request's gap would take more blocks than are free."""
         pool = self.pool
-        if len(pool.free) >= len(self.running) + pool.blocks_for(
-            self.limits.max_num_batched_tokens
-        ):
-            return False  # more than any step can use
-        needs = (pool.blocks_for(r.num_computed + r.gap) - len(r.blocks) for r in self.running)
-        return sum(max(need, 0) for need in needs) > len(pool.free)
+        most_needed = len(self.running) + pool.blocks_for(self.limits.max_num_batched_tokens)
+        if len(pool.free) >= most_needed:
+            return False
+        needed = 0
+        for request in self.running:
+            wanted = pool.blocks_for(request.num_computed + request.gap)
+            needed += max(wanted - len(request.blocks), 0)
+        return needed > len(pool.free)
 
     def remove(self, request: Request) -> None:
         """Let go of a request that has finished or was aborted."""
-        if request.row < 0:
-            self.waiting.remove(request)
-        else:
+        if request.is_running:
             self.running.remove(request)
             self.pool.publish(request)  # the next turn of a chat begins with this output
             self.release(request)
+        else:
+            self.waiting.remove(request)
 
     def release(self, request: Request) -> None:
         self.pool.release(request)

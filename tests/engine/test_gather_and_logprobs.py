@@ -2,7 +2,7 @@ import pytest
 import torch.nn.functional as F
 
 from minillm import LLM, SamplingParams
-from minillm.engine.gather import pick_rows
+from minillm.engine import Scheduler
 from minillm.flags import DEFAULT_MODEL
 from minillm.runner.logprobs import ROWS_AT_ONCE
 from tests.helpers import (
@@ -33,7 +33,10 @@ SCORE_LOGPROBS = [-10.7231, -1.0515, -1.9759, -1.2674, -0.7565]
     ],
 )
 def test_pick_rows(chunk, num_tokens, unscored, scored, sampled):
-    assert [list(rows) for rows in pick_rows(*chunk, num_tokens, unscored)] == [scored, sampled]
+    assert [list(rows) for rows in Scheduler.pick_rows(*chunk, num_tokens, unscored)] == [
+        scored,
+        sampled,
+    ]
 
 
 @pytest.mark.real_model
