@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from minillm.engine.engine import Engine
+from minillm.engine.intake import Intake
 from minillm.model.config import ModelConfig, read_config
 from minillm.model.decoder import Decoder
 from minillm.model.files import find_model
@@ -25,6 +26,7 @@ from minillm.runner.stepper import Stepper
 from minillm.runner.transfer import running_on
 from minillm.speculation.draft_checkpoint import ResizedVocabulary, check_same_tokenizer
 from minillm.speculation.draft_model import DraftModel
+from minillm.speculation.drafter import Drafter
 from minillm.speculation.lookup import PromptLookup
 from minillm.text.tokenizer import Tokenizer
 from minillm_kernels.card import card_of
@@ -131,4 +133,24 @@ def assemble(model: str | os.PathLike[str], options: Options) -> Engine:
                 stepper = toolkit.make_stepper(steps[1], {1: drafting, 2: drafting})
                 proposer = DraftModel(stepper, limits)
         runner = Runner(toolkit.make_stepper(steps[0], widths))
-    return Engine(options, limits, runner, tokenizer, proposer)
+    eos_ids = set(config.eos_token_ids) | (tokenizer.eos_ids if tokenizer else set())
+    intake = Intake(
+        tokenizer=tokenizer,
+        vocab_size=config.vocab_size,
+        eos_ids=eos_ids,
+        max_model_len=limits.max_model_len,
+        seed=options.seed,
+    )
+    ahead = runner.is_gpu if options.async_scheduling is None else options.async_scheduling
+    drafter = (
+        Drafter(proposer, speculation, config.vocab_size) if speculation and proposer else None
+    )
+    return Engine(
+        runner,
+        intake,
+        limits,
+        runs_ahead=ahead,
+        drafter=drafter,
+        scheduler_cls=options.scheduler_cls,
+        block_pool_cls=options.block_pool_cls,
+    )

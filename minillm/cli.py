@@ -65,7 +65,7 @@ def load(args: argparse.Namespace) -> LLM:
 
 
 def report_drafts(llm: LLM) -> None:
-    if llm.engine.proposer is not None:
+    if llm.engine.drafter is not None:
         accepted, drafted = llm.stats.accepted_tokens, llm.stats.draft_tokens
         share = f" ({accepted / drafted:.0%})" if drafted else ""
         print(f"{accepted} of {drafted} draft tokens accepted{share}", file=sys.stderr)

@@ -16,7 +16,14 @@ from minillm.ops.attention.dispatch import BACKENDS
 from minillm.ops.table import FUSIONS
 from minillm.speculation.config import SpeculativeConfig
 from minillm.speculation.proposer import Proposer
-from minillm.validation import check_bool, check_choice, check_int, check_number, refuse
+from minillm.validation import (
+    check_bool,
+    check_choice,
+    check_int,
+    check_number,
+    refuse,
+    use_plain_numbers,
+)
 
 DTYPES = {
     "float32": torch.float32,
@@ -66,6 +73,7 @@ class Options:
         return cls(**given)
 
     def __post_init__(self) -> None:
+        use_plain_numbers(self)
         for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens"):
             check_int(name, getattr(self, name), 1, optional=True)
         check_int("num_gpu_blocks_override", self.num_gpu_blocks_override, 1, optional=True)
@@ -111,10 +119,6 @@ class Options:
                 refuse(name, f"a subclass of minillm.engine.{base.__name__}", value)
         if not isinstance(self.proposer, Proposer | None):
             refuse("proposer", "an instance of a minillm.speculation.Proposer", self.proposer)
-
-    @property
-    def swaps_scheduling(self) -> bool:
-        return self.scheduler_cls is not Scheduler or self.block_pool_cls is not BlockPool
 
     def speculation(self) -> SpeculativeConfig | None:
         if self.speculative_config is None and self.proposer is None:

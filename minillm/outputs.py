@@ -21,8 +21,8 @@ class CompletionOutput:
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[TopLogprobs] | None = None
-    finish_reason: str | None = None  # "stop" or "length"
-    stop_reason: str | int | None = None  # the stop string or stop id; None for EOS
+    finish_reason: str | None = None  # "stop", "length" or "error"
+    stop_reason: str | int | None = None  # the stop string, stop id or error; None for EOS
 
 
 @dataclass(slots=True)
@@ -36,7 +36,8 @@ class RequestOutput:
 
     @property
     def finished(self) -> bool:
-        return all(output.finish_reason for output in self.outputs)
+        # The last sample starts last, so asking it first keeps a large `n` from taking n * n.
+        return all(output.finish_reason for output in reversed(self.outputs))
 
 
 @dataclass(slots=True)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from minillm.validation import check_bool, check_int, check_number, refuse
+from minillm.validation import check_bool, check_int, check_number, refuse, use_plain_numbers
 
 
 @dataclass(kw_only=True, slots=True)
@@ -28,6 +28,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
 
     def __post_init__(self) -> None:
+        use_plain_numbers(self)
         check_int("n", self.n, 1)
         # The outer limits of temperature and repetition_penalty keep float32 scores finite.
         check_number("temperature", self.temperature, 0, 1e6)

@@ -4,6 +4,16 @@ from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any, NoReturn
 
+import numpy as np
+
+
+def use_plain_numbers(settings: Any) -> None:
+    """Turn a dataclass's NumPy scalars into Python's numbers, which cannot overflow."""
+    for name in settings.__dataclass_fields__:
+        value = getattr(settings, name)
+        if isinstance(value, np.generic):
+            object.__setattr__(settings, name, value.item())  # which works on a frozen one too
+
 
 def refuse(name: str, wanted: str, value: object) -> NoReturn:
     shown = repr(value)

@@ -1,6 +1,7 @@
 """Engines on tiny checkpoints, and known values of the real model."""
 
 import random
+import sys
 
 import torch
 
@@ -23,7 +24,8 @@ def make_llm(model=None, **options):
 
 
 def poison(llm):
-    draft = getattr(llm.engine.proposer, "stepper", None)
+    drafter = llm.engine.drafter
+    draft = drafter and getattr(drafter.proposer, "stepper", None)
     with torch.inference_mode():
         for cache in llm.engine.runner.caches + (draft.step.caches if draft else []):
             cache.keys.fill_(torch.nan)
@@ -84,3 +86,19 @@ def assert_clean(llm):
     assert sorted(scheduler.free_rows) == list(range(llm.engine.limits.max_num_seqs))
     assert not scheduler.running and not scheduler.waiting
     assert not llm.engine.has_unfinished_requests()
+
+
+def lines_run(function):
+    count = 0
+
+    def tracer(frame, event, argument):
+        nonlocal count
+        count += 1
+        return tracer if "minillm" in frame.f_code.co_filename else None
+
+    sys.settrace(tracer)
+    try:
+        function()
+    finally:
+        sys.settrace(None)
+    return count

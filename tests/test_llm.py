@@ -255,7 +255,7 @@ def test_the_engine_runs_without_triton():
 
 
 @pytest.mark.parametrize("method", ["add", "release"])
-def test_ctrl_c_while_queueing_or_cleaning_up_leaves_the_engine_usable(method):
+def test_ctrl_c_while_queueing_or_cleaning_up_leaves_the_engine_usable(method, monkeypatch):
     interrupts = [KeyboardInterrupt]
 
     def interrupted(self, request):
@@ -264,16 +264,14 @@ def test_ctrl_c_while_queueing_or_cleaning_up_leaves_the_engine_usable(method):
         getattr(Scheduler, method)(self, request)
 
     llm = make_llm(scheduler_cls=type("Interrupted", (Scheduler,), {method: interrupted}))
-    step = llm.engine.step
 
-    def step_then_interrupt():
-        step()
+    def read_one_then_interrupt(outputs):
+        next(outputs)
         raise KeyboardInterrupt
 
-    llm.engine.step = step_then_interrupt
-    with pytest.raises(KeyboardInterrupt):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("minillm.llm.results_of", read_one_then_interrupt)
         generate(llm, ["a"] * 9, greedy())
-    del llm.engine.step
     assert not interrupts
     assert_clean(llm)
     assert len(complete(llm, "a", greedy()).token_ids) == 10

@@ -1,31 +1,38 @@
 """The engine without a model. Its scheduler and pool touch no tensors, so they need none."""
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from types import SimpleNamespace
-from typing import cast
-
-import torch
+from typing import NamedTuple
 
 from minillm.course.setup import LESSON_CONTEXT
 from minillm.engine import BlockPool, Limits, Plan, Scheduler
 from minillm.engine.engine import Engine
+from minillm.engine.intake import Intake
+from minillm.engine.interfaces import ChunkResult
 from minillm.options import Options
-from minillm.runner.runner import Launched, Runner
+
+
+class DryStep(NamedTuple):
+    plan: Plan
+
+    def wait(self) -> Iterator[ChunkResult]:
+        for chunk in self.plan.chunks:
+            yield ChunkResult(chunk, [0] * len(chunk.sampled))
 
 
 class DryRunner:
     """Computes nothing, and samples token 0 wherever a token is due."""
 
-    device = torch.device("cpu")
-    config = SimpleNamespace(eos_token_ids=(), vocab_size=2**31)
     lm_head_rows = 0
 
     def on_device(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def launch(self, plan: Plan, proposer: object = None) -> Launched:
-        token_ids = torch.zeros(sum(len(chunk.sampled) for chunk in plan.chunks), dtype=torch.int32)
-        return Launched(plan.chunks, token_ids, iter(()), iter(()), None)
+    def launch(self, plan: Plan, before_step: object) -> DryStep:
+        return DryStep(plan)
+
+    def close(self) -> None:
+        """It holds nothing."""
 
 
 def dry_engine(
@@ -39,7 +46,7 @@ def dry_engine(
     block_pool_cls: type[BlockPool] = BlockPool,
 ) -> Engine:
     """For prompts that are token ids. It makes the plans that an engine with a model would."""
-    options = Options(  # which checks the arguments
+    Options(  # which checks the arguments
         num_gpu_blocks_override=num_blocks,
         block_size=block_size,
         max_num_seqs=max_num_seqs,
@@ -56,4 +63,9 @@ def dry_engine(
         max_num_batched_tokens=max_num_batched_tokens,
         enable_prefix_caching=enable_prefix_caching,
     )
-    return Engine(options, limits, cast(Runner, DryRunner()), tokenizer=None, proposer=None)
+    intake = Intake(
+        tokenizer=None, vocab_size=2**31, eos_ids=set(), max_model_len=limits.max_model_len, seed=0
+    )
+    return Engine(
+        DryRunner(), intake, limits, scheduler_cls=scheduler_cls, block_pool_cls=block_pool_cls
+    )

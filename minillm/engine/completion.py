@@ -1,10 +1,16 @@
 """From sampled tokens to a result: stops, text and logprobs."""
 
+from minillm.engine.interfaces import ChunkResult
 from minillm.engine.request import Request
 from minillm.outputs import RequestOutput, StepOutput, TopLogprobs
 from minillm.text.detokenizer import Detokenizer
 from minillm.text.stop_strings import StopStrings
 from minillm.text.tokenizer import Tokenizer
+
+NOT_FINITE = (
+    "the model's logits are NaN or infinite: an activation overflowed, or a weight or a swapped "
+    "op is broken. In float16, try dtype='bfloat16' or 'float32'"
+)
 
 
 class Completion:
@@ -14,7 +20,8 @@ class Completion:
         self, request: Request, result: RequestOutput, tokenizer: Tokenizer | None, eos: set[int]
     ) -> None:
         params = request.params
-        self.request, self.result = request, result
+        self.request = request
+        self.result = result
         self.output = result.outputs[request.index]
         # From a token that ends the sample to its stop_reason.
         self.stop_ids: dict[int, int | None] = {} if params.ignore_eos else dict.fromkeys(eos)
@@ -27,16 +34,30 @@ class Completion:
             skip = params.skip_special_tokens
             self.detokenizer = Detokenizer(self.tokenizer, request.token_ids, skip)
 
-    def add_prompt_logprobs(self, positions: list[TopLogprobs]) -> None:
-        assert self.result.prompt_logprobs is not None
-        self.result.prompt_logprobs += self._with_text(positions)
-        if self.request.params.max_tokens == 0:
-            scored_all = len(self.result.prompt_logprobs) == self.request.prompt_len
-            self.output.finish_reason = "length" if scored_all else None
+    def add(self, new: ChunkResult) -> StepOutput | None:
+        """Take what a step computed. None if there is nothing to report yet."""
+        if not new.is_finite:
+            return self.finish("error", NOT_FINITE)
+        if new.prompt_logprobs:
+            scored = self.result.prompt_logprobs
+            assert scored is not None
+            scored += self._with_text(new.prompt_logprobs)
+            if self.request.params.max_tokens == 0 and len(scored) == self.request.prompt_len:
+                return self.finish("length")
+        if not new.token_ids:
+            return None
+        return self._add_tokens(new.token_ids, new.logprobs)
 
-    def add_tokens(self, token_ids: list[int], logprobs: list[TopLogprobs] | None) -> StepOutput:
+    def finish(self, finish_reason: str, stop_reason: str | None = None) -> StepOutput:
+        """End the sample without a further token."""
+        self.output.finish_reason = finish_reason
+        self.output.stop_reason = stop_reason
+        return self._add_tokens([], None if self.output.logprobs is None else [])
+
+    def _add_tokens(self, token_ids: list[int], logprobs: list[TopLogprobs] | None) -> StepOutput:
         """Take a step's tokens, up to the one that ends the sample."""
-        output, text = self.output, ""
+        output = self.output
+        text = ""
         for count, token_id in enumerate(token_ids, 1):
             text += self._add_token(token_id)
             if output.finish_reason:
@@ -46,17 +67,26 @@ class Completion:
         if logprobs is not None and output.logprobs is not None:
             logprobs = self._with_text(logprobs[: len(token_ids)])
             output.logprobs += logprobs
-        request_id, reason = self.request.request_id, output.finish_reason
-        return StepOutput(request_id, output.index, token_ids, text, logprobs, reason, self.result)
+        return StepOutput(
+            self.request.request_id,
+            output.index,
+            token_ids,
+            text,
+            logprobs,
+            output.finish_reason,
+            self.result,
+        )
 
     def _add_token(self, token_id: int) -> str:
         """Returns the text that is now safe to show."""
-        request, output = self.request, self.output
+        request = self.request
+        output = self.output
         request.token_ids.append(token_id)
         output.token_ids.append(token_id)
         is_stop = token_id in self.stop_ids
         if is_stop:
-            output.finish_reason, output.stop_reason = "stop", self.stop_ids[token_id]
+            output.finish_reason = "stop"
+            output.stop_reason = self.stop_ids[token_id]
         elif len(request.token_ids) >= request.max_len:
             output.finish_reason = "length"
         if self.detokenizer is None:
@@ -66,7 +96,8 @@ class Completion:
             text += self.detokenizer.flush()
         text, stop = self.stop_strings.scan(text, last=output.finish_reason is not None)
         if stop is not None:
-            output.finish_reason, output.stop_reason = "stop", stop
+            output.finish_reason = "stop"
+            output.stop_reason = stop
         return text
 
     def _with_text(self, positions: list[TopLogprobs]) -> list[TopLogprobs]:

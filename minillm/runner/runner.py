@@ -6,21 +6,18 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import islice
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from minillm.engine import Chunk, Plan
+from minillm.engine.interfaces import ChunkResult
 from minillm.outputs import TopLogprobs
 from minillm.runner.logprobs import ROWS_AT_ONCE, Scores, read_scores, score
 from minillm.runner.shared_prefix import shared_prefix_len
 from minillm.runner.step import StepResult
 from minillm.runner.stepper import Stepper
 from minillm.runner.transfer import download, running_on, upload
-
-if TYPE_CHECKING:
-    from minillm.speculation.proposer import Proposer
 
 
 @dataclass
@@ -35,7 +32,7 @@ class Launched:
 
     def wait(
         self,
-    ) -> Iterator[tuple[Chunk, list[int], list[TopLogprobs] | None, list[TopLogprobs]]]:
+    ) -> Iterator[ChunkResult]:
         """Each chunk with its new tokens, their logprobs, and those of its part of the prompt."""
         if self.done is not None:
             self.done.synchronize()
@@ -48,7 +45,7 @@ class Launched:
             wanted = chunk.request.params.logprobs is not None
             logprobs = list(islice(self.logprobs, count)) if wanted else None
             scored = list(islice(self.prompt_logprobs, len(chunk.scored))) if chunk.scored else []
-            yield chunk, token_ids, logprobs, scored
+            yield ChunkResult(chunk, token_ids, logprobs, scored)
 
 
 class Runner:
@@ -65,10 +62,13 @@ class Runner:
     def is_gpu(self) -> bool:
         return self.device.type == "cuda"
 
-    def launch(self, plan: Plan, proposer: Proposer | None = None) -> Launched:
+    def close(self) -> None:
+        self.stepper.close()
+
+    def launch(self, plan: Plan, before_step: Callable[[Plan], None] | None) -> Launched:
         self.state.update(plan, self.model.ops)
-        if proposer is not None:
-            proposer.before_step(plan)
+        if before_step is not None:
+            before_step(plan)
         # Decodes first, and of those the longest first, so that none is left running alone.
         widest = max(self.stepper.widths)
         chunks = sorted(plan.chunks, key=lambda c: -c.end if c.end - c.start <= widest else 0)

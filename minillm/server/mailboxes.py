@@ -37,6 +37,10 @@ class Mailbox:
         self._error: ApiError | None = None
 
     def put(self, output: StepOutput) -> None:
+        if output.finish_reason == "error":
+            cause = output.result.outputs[output.index].stop_reason
+            self.fail(ApiError(500, str(cause)))
+            return
         index = self.first_choice[output.request_id] + output.index
         if (piece := self.pieces.get(index)) is None:
             piece = self.pieces[index] = Piece(index, index not in self._started, output.result)

@@ -15,7 +15,7 @@ from minillm.sampling_params import SamplingParams
 from minillm.server.errors import ApiError
 from minillm.server.limits import MAX_CHOICES, MAX_LOGPROBS_IN_ALL
 from minillm.server.schemas import Body, ChatBody, CompletionBody, Sampling
-from minillm.text.tokenizer import Tokenizer
+from minillm.text.tokenizer import PromptTooLong, Tokenizer
 
 
 class Prompt(NamedTuple):
@@ -36,6 +36,8 @@ def blaming(field: str) -> Iterator[None]:
     """Makes a 400 of the engine's ValueError, about `field` unless it opens with another."""
     try:
         yield
+    except PromptTooLong as error:
+        raise ApiError(400, str(error), field, "context_length_exceeded") from None
     except ValueError as error:
         subject = re.split(r"\W", str(error).removeprefix("each of "))[0]
         raise ApiError(
@@ -46,7 +48,7 @@ def blaming(field: str) -> Iterator[None]:
 class OrderReader:
     def __init__(self, engine: Engine, tokenizer: Tokenizer, model_name: str) -> None:
         self.tokenizer, self.model_name = tokenizer, model_name
-        self.vocab_size = engine.runner.config.vocab_size
+        self.vocab_size = engine.intake.vocab_size
         self.max_model_len = engine.limits.max_model_len
 
     def completion(self, raw: bytes) -> Order:
@@ -69,7 +71,9 @@ class OrderReader:
         if not all(isinstance(each, str | list) for each in batch):
             raise ApiError(400, "prompt must be a string, token ids, or a list of those", "prompt")
         with blaming("prompt"):
-            prompts = [Prompt(*read_prompt(each, self.tokenizer)) for each in batch]
+            prompts = [
+                Prompt(*read_prompt(each, self.tokenizer, self.max_model_len)) for each in batch
+            ]
         return self._checked(Order(body, prompts, params, body.echo), "prompt", "max_tokens")
 
     def chat(self, raw: bytes) -> Order:
@@ -87,7 +91,8 @@ class OrderReader:
                 message = f"this model's chat template has no {name}"
                 raise ApiError(400, message, f"chat_template_kwargs.{name}")
         with blaming("messages"):
-            chat = self.tokenizer.chat_prompt([m.for_template() for m in body.messages], **options)
+            messages = [message.for_template() for message in body.messages]
+            chat = self.tokenizer.chat_prompt(messages, self.max_model_len, options)
         prompt = Prompt(chat["prompt"], chat["prompt_token_ids"])
         return self._checked(Order(body, [prompt], params), "messages", limit)
 

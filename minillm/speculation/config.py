@@ -35,21 +35,19 @@ class SpeculativeConfig:
         if not has_proposer:
             method = given.get("method", "draft_model")
             check_choice("speculative_config['method']", method, ["draft_model", "ngram"])
-        for key, value in given.items():
+        for key, value in list(given.items()):
             check_choice(f"each key of speculative_config for a {method}", key, KEYS[method])
             if key not in ("method", "model"):
                 least = 0 if key == "num_speculative_tokens" else 1
                 check_int(f"speculative_config[{key!r}]", value, least)
+                given[key] = int(value)
         if method == "draft_model" and not given.get("model"):
             raise ValueError("speculative_config needs a 'model', or 'method': 'ngram'")
         # A default gives way to the other bound, if only that one is given.
-        most = max(cls.prompt_lookup_max, given.get("prompt_lookup_min", 0))
-        most = given.setdefault("prompt_lookup_max", most)
-        if given.setdefault("prompt_lookup_min", min(cls.prompt_lookup_min, most)) > most:
-            refuse(
-                "prompt_lookup_min",
-                f"at most prompt_lookup_max, {most}",
-                given["prompt_lookup_min"],
-            )
+        default_longest = max(cls.prompt_lookup_max, given.get("prompt_lookup_min", 0))
+        longest = given.setdefault("prompt_lookup_max", default_longest)
+        shortest = given.setdefault("prompt_lookup_min", min(cls.prompt_lookup_min, longest))
+        if shortest > longest:
+            refuse("prompt_lookup_min", f"at most prompt_lookup_max, {longest}", shortest)
         given["method"] = method
         return cls(**given)

@@ -5,7 +5,8 @@ from minillm.speculation.proposer import Proposer
 
 class PromptLookup(Proposer):
     def __init__(self, longest: int = 4, shortest: int = 2) -> None:
-        self.longest, self.shortest = longest, shortest
+        self.longest = longest
+        self.shortest = shortest
 
     def propose(self, token_ids: list[int], limit: int) -> list[int]:
         """What followed the latest earlier copy of the longest ending that has one."""

@@ -17,7 +17,8 @@ def rejection_sample(
             f"got {len(draft_probs)} and {len(target_probs)}"
         )
     for index, token in enumerate(drafts):
-        p, q = target_probs[index], draft_probs[index]
+        p = target_probs[index]
+        q = draft_probs[index]
         if torch.rand((), generator=generator, device=p.device) * q[token] >= p[token]:
             lacking = (p - q).clamp(min=0)  # where the draft proposes too seldom
             lacking = lacking if lacking.any() else p  # p and q differ only by rounding

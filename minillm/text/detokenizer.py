@@ -12,6 +12,8 @@ class Detokenizer:
 
     A token cannot be decoded alone: it may be part of a character, and whether it starts with
     a space may depend on what precedes it. Decoding everything each time would be quadratic.
+    The tokenizers library has a `DecodeStream`, but it cannot be flushed, so it would lose an
+    unfinished last character.
     """
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], skip_special_tokens: bool) -> None:

@@ -13,10 +13,14 @@ class StopStrings:
         if not self.stops:
             return piece, None
         text = self.held + piece
-        found = [(at + len(stop), at, stop) for stop in self.stops if (at := text.find(stop)) >= 0]
+        found = []
+        for stop in self.stops:
+            start = text.find(stop)
+            if start >= 0:
+                found.append((start + len(stop), start, stop))
         if found:
-            _, at, stop = min(found)  # the first to complete; of two that tie, the longer
-            return text[:at], stop
+            _, start, stop = min(found)  # the first to complete; of two that tie, the longer
+            return text[:start], stop
         safe = len(text) if last else 0
         while safe < len(text) and not any(stop.startswith(text[safe:]) for stop in self.stops):
             safe += 1

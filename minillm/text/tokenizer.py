@@ -8,6 +8,11 @@ from minillm.model.files import in_plain_utf8, read_json
 from minillm.validation import refuse
 
 Conversation = Sequence[Mapping[str, Any]]
+PIECE_CHARACTERS = 2**16
+
+
+class PromptTooLong(ValueError):
+    """It does not fit in the context."""
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -45,6 +50,24 @@ class Tokenizer:
             raise ValueError(f"the prompt is not valid Unicode: {error}") from None
         return self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
+    def refuse_if_far_too_long(self, text: str, max_model_len: int) -> None:
+        """Tokenising megabytes takes many seconds, so count piece by piece, and stop early.
+
+        Cutting a text adds a few tokens at each cut. Twice the context leaves ample room for them.
+        """
+        if len(text) <= max(PIECE_CHARACTERS, 8 * max_model_len):
+            return  # the work is in proportion to the context anyway
+        num_tokens = 0
+        for start in range(0, len(text), PIECE_CHARACTERS):
+            piece = text[start : start + PIECE_CHARACTERS]
+            num_tokens += len(self.encode(piece, add_special_tokens=False))
+            if num_tokens > 2 * max_model_len:
+                raise PromptTooLong(
+                    f"the prompt has {len(text):,} characters, and the first "
+                    f"{start + len(piece):,} already make {num_tokens:,} tokens, "
+                    f"far more than max_model_len={max_model_len}"
+                )
+
     def decode(self, token_ids: Sequence[int]) -> str:
         return self._backend.decode(token_ids, skip_special_tokens=False)
 
@@ -52,7 +75,12 @@ class Tokenizer:
         """One token as it reads in mid-text. Alone, SentencePiece would drop its leading space."""
         return self.decode([*self._anchor, token_id])[len(self.decode(self._anchor)) :]
 
-    def chat_prompt(self, messages: Conversation, **template_options: Any) -> dict[str, Any]:
+    def chat_prompt(
+        self,
+        messages: Conversation,
+        max_model_len: int,
+        template_options: Mapping[str, Any] | None = None,
+    ) -> dict[str, Any]:
         """The prompt that asks for the assistant's next turn."""
         from jinja2 import TemplateError
 
@@ -65,12 +93,11 @@ class Tokenizer:
                 isinstance(message.get(key), str) for key in ("role", "content")
             ):
                 refuse("each of messages", "a dict with strings for 'role' and 'content'", message)
+        options = {"add_generation_prompt": True, **(template_options or {}), "tokenize": False}
         try:
-            text = self.hf.apply_chat_template(
-                list(messages),
-                **{"add_generation_prompt": True, **template_options, "tokenize": False},
-            )
+            text = self.hf.apply_chat_template(list(messages), **options)
         except TemplateError as error:
             raise ValueError(f"the chat template refuses these messages: {error}") from error
+        self.refuse_if_far_too_long(text, max_model_len)
         # The template has already written whatever special tokens it wants, BOS included.
         return {"prompt": text, "prompt_token_ids": self.encode(text, add_special_tokens=False)}

@@ -1,5 +1,3 @@
-import sys
-
 import pytest
 
 from minillm import SamplingParams
@@ -12,6 +10,7 @@ from tests.helpers import (
     generate,
     greedy,
     ids,
+    lines_run,
     make_llm,
 )
 
@@ -172,22 +171,6 @@ def test_samples_share_their_prompts_blocks(prefix_caching):
     assert plan.num_tokens == 50 + 2 + 2
     llm.engine.add_request("b", ids(50), SamplingParams(n=2))
     assert drain(llm)["b"].num_cached_tokens == (48 if prefix_caching else 0)
-
-
-def lines_run(function):
-    count = 0
-
-    def tracer(frame, event, argument):
-        nonlocal count
-        count += 1
-        return tracer if "minillm" in frame.f_code.co_filename else None
-
-    sys.settrace(tracer)
-    try:
-        function()
-    finally:
-        sys.settrace(None)
-    return count
 
 
 def test_a_steps_work_does_not_grow_with_the_queue():

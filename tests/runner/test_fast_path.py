@@ -59,7 +59,7 @@ def test_the_fast_path_is_the_default_and_a_swapped_op_turns_graphs_off():
     def has_graphs(**options):
         return bool(make_llm(**options).engine.runner.stepper.graphs)
 
-    assert has_graphs() and make_llm().engine.run_ahead
+    assert has_graphs() and make_llm().engine.runs_ahead
     assert not has_graphs(enforce_eager=True) and not has_graphs(attention_backend="loop")
     assert not has_graphs(ops={"rms_norm": rms_norm})
     assert has_graphs(ops={"rms_norm": rms_norm}, enforce_eager=False)

@@ -125,7 +125,7 @@ def test_chat_logprobs_are_the_models_and_their_bytes_spell_the_text(
     choices = [chunk.choices[0] for chunk in (answer if stream else [answer])]
     entries = [entry for choice in choices for entry in choice.logprobs.content]
     token_ids = [token_id for choice in choices for token_id in choice.token_ids]
-    prompt = offline.engine.tokenizer.chat_prompt(HELLO)["prompt_token_ids"]
+    prompt = offline.engine.tokenizer.chat_prompt(HELLO, 8192)["prompt_token_ids"]
     rows = reference.logits(prompt + token_ids).log_softmax(-1)[len(prompt) - 1 : -1]
     for entry, token_id, row in zip(entries, token_ids, rows, strict=True):
         assert entry.logprob == pytest.approx(float(row[token_id]), abs=1e-3)

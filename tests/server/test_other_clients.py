@@ -69,6 +69,6 @@ def test_the_real_model_gives_its_known_values():
         assert "Paris" in answer and chat.choices[0].finish_reason == "stop"
 
         tokenizer = Tokenizer(find_model(DEFAULT_MODEL, weights=False))
-        before_eos = tokenizer.encode(tokenizer.chat_prompt(question)["prompt"] + answer)
+        before_eos = tokenizer.encode(tokenizer.chat_prompt(question, 2048)["prompt"] + answer)
         [choice] = client.completions.create(**HARNESS, prompt=[before_eos], max_tokens=1).choices
         assert choice.logprobs.tokens[len(before_eos) :] == ["<|im_end|>"]

@@ -68,7 +68,7 @@ def test_the_target_as_its_own_draft_is_nearly_always_right(sizes, reference):
 def test_a_draft_forgets_rejected_tokens_across_a_pause(reference):
     """A spoilt round leaves wrong keys in the draft's cache, and then drafting pauses."""
     llm = make_llm(speculative_config=drafting(tiny_model(), 4, disable_by_batch_size=1))
-    step = llm.engine.proposer.stepper.step
+    step = llm.engine.drafter.proposer.stepper.step
     llm.engine.add_request("long", ids(4), greedy(80))
     llm.engine.step()
     with torch.inference_mode():
@@ -76,17 +76,17 @@ def test_a_draft_forgets_rejected_tokens_across_a_pause(reference):
         llm.engine.step()
         step.model.final_norm.weight.neg_()
     assert (llm.stats.draft_tokens, llm.stats.accepted_tokens) == (4, 0)
-    llm.engine.proposer.propose = lambda *_: []
+    llm.engine.drafter.proposer.propose = lambda *_: []
     for _ in range(6):
         llm.engine.step()
-    del llm.engine.proposer.propose
+    del llm.engine.drafter.proposer.propose
     assert_baseline(reference, [drain(llm)["long"]], greedy(80))
     assert llm.stats.draft_tokens - llm.stats.accepted_tokens == 4
 
 
 def test_the_draft_has_prefix_hits_too():
     llm, computed = make_llm(speculative_config=drafting(tiny_model(), 2)), []
-    stepper = llm.engine.proposer.stepper
+    stepper = llm.engine.drafter.proposer.stepper
     run = stepper.run
     stepper.run = lambda spans: computed.extend(e - s for _, s, e, _ in spans) or run(spans)
     generate(llm, ids(200), SamplingParams(n=3, seed=1, max_tokens=4, ignore_eos=True))

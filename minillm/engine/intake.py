@@ -1,0 +1,58 @@
+"""From a prompt and its parameters to requests that are sure to run."""
+
+import dataclasses
+import random
+
+from minillm.engine.completion import Completion
+from minillm.engine.prompts import Prompt, check_runnable, read_prompt
+from minillm.engine.request import Request
+from minillm.outputs import CompletionOutput, RequestOutput
+from minillm.sampling_params import SamplingParams
+from minillm.text.tokenizer import Tokenizer
+from minillm.validation import refuse
+
+
+class Intake:
+    def __init__(
+        self,
+        *,
+        tokenizer: Tokenizer | None,
+        vocab_size: int,
+        eos_ids: set[int],
+        max_model_len: int,
+        seed: int | None,
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.vocab_size = vocab_size
+        self.eos_ids = eos_ids
+        self.max_model_len = max_model_len
+        self._seeds = random.Random(seed)  # for the requests that have no seed of their own
+
+    def samples(
+        self, request_id: str, prompt: Prompt, params: SamplingParams | None
+    ) -> list[Completion]:
+        """One for each of the `n` samples. Raises ValueError if they could never run."""
+        if not isinstance(params, SamplingParams | None):
+            refuse("sampling_params", "a SamplingParams", params)
+        # A copy, checked again, since the caller may change theirs at any time.
+        params = dataclasses.replace(params) if params else SamplingParams()
+        text, token_ids = read_prompt(prompt, self.tokenizer, self.max_model_len)
+        check_runnable(token_ids, params, self.vocab_size, self.max_model_len)
+        if params.stop_strings and self.tokenizer is None:
+            raise ValueError("stop strings need a tokenizer, but skip_tokenizer_init=True")
+
+        max_len = self.max_model_len
+        if params.max_tokens is not None:
+            max_len = min(max_len, len(token_ids) + params.max_tokens)
+        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        result = RequestOutput(request_id, text, token_ids, outputs=[])
+        if params.prompt_logprobs is not None:
+            result.prompt_logprobs = [None]  # nothing predicts the first token
+
+        samples = []
+        for index in range(params.n):
+            logprobs: list | None = None if params.logprobs is None else []
+            result.outputs.append(CompletionOutput(index, logprobs=logprobs))
+            request = Request(request_id, list(token_ids), max_len, params, index, seed + index)
+            samples.append(Completion(request, result, self.tokenizer, self.eos_ids))
+        return samples

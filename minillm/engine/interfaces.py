@@ -1,0 +1,49 @@
+"""What the loop needs of the parts that have tensors. It imports none of them."""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+from minillm.engine.plan import Chunk, Plan
+from minillm.engine.scheduler import Scheduler
+from minillm.outputs import TopLogprobs
+
+
+class ChunkResult(NamedTuple):
+    chunk: Chunk
+    token_ids: list[int]  # none in mid-prompt, and more than one if drafts were accepted
+    logprobs: list[TopLogprobs] | None = None  # of those tokens
+    prompt_logprobs: list[TopLogprobs] | None = None  # of the chunk's scored positions
+    is_finite: bool = True  # False if the logits that these came from held NaN or overflowed
+
+
+class Launched(Protocol):
+    """A step that the device may still be running."""
+
+    def wait(self) -> Iterable[ChunkResult]: ...
+
+
+class Runner(Protocol):
+    lm_head_rows: int
+
+    def on_device(self) -> AbstractContextManager[Any]:
+        """The context that a step runs in."""
+
+    def launch(self, plan: Plan, before_step: Callable[[Plan], None] | None) -> Launched:
+        """Bring the device's rows up to date, call `before_step`, and start computing the plan."""
+
+    def close(self) -> None: ...
+
+
+class Drafter(Protocol):
+    """Speculative decoding, as the loop sees it."""
+
+    def is_worthwhile(self, scheduler: Scheduler) -> bool:
+        """Whether the next step should verify drafts."""
+
+    def drafting(self, scheduler: Scheduler) -> AbstractContextManager[None]:
+        """Inside this context, the running requests have drafts."""
+
+    def before_step(self, plan: Plan) -> None: ...
+
+    def close(self) -> None: ...
