@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from minillm_kernels.launch import FP_FUSION
 from minillm_kernels.norms import as_rows
 from minillm_kernels.shapes import check_gate
 
@@ -11,7 +12,7 @@ BLOCK = 1024
 
 
 @triton.jit
-def open_gate(gate, up, GELU: tl.constexpr):
+def apply_gate(gate, up, GELU: tl.constexpr):
     gate = gate.to(tl.float32)
     slope = gate
     if GELU:  # (1 + tanh(u)) / 2 is sigmoid(2u), and the factor is 2 * sqrt(2 / pi)
@@ -29,14 +30,16 @@ def gate_kernel(
     live = columns < WIDTH
     gate = tl.load(x_ptr + row * x_stride + columns, mask=live, other=0.0)
     up = tl.load(x_ptr + row * x_stride + WIDTH + columns, mask=live, other=0.0)
-    tl.store(out_ptr + row * WIDTH + columns, open_gate(gate, up, GELU), mask=live)
+    tl.store(out_ptr + row * WIDTH + columns, apply_gate(gate, up, GELU), mask=live)
 
 
 def launch(x: Tensor, out: Tensor | None, gelu: bool) -> Tensor:
     shape = check_gate(x, out)
     out = x.new_empty(shape) if out is None else out
     x, width = as_rows(x), shape[-1]
-    gate_kernel[(x.shape[0], -(-width // BLOCK))](x, out, x.stride(0), width, gelu, BLOCK)
+    gate_kernel[(x.shape[0], -(-width // BLOCK))](
+        x, out, x.stride(0), width, gelu, BLOCK, enable_fp_fusion=FP_FUSION
+    )
     return out
 
 

@@ -4,16 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from minillm_kernels.fp8 import store_scaled
+from minillm_kernels.launch import FP_FUSION
 from minillm_kernels.norms import scale_by_weight
-from minillm_kernels.overlap import overlap_options, wait_for_inputs
-
-
-@triton.jit
-def store_scaled(pointers, x, scale, mask):
-    """Store x, or x / scale if the destination is FP8, where what is out of range saturates."""
-    if pointers.dtype.element_ty.is_fp8():
-        x = tl.clamp(x.to(tl.float32) / scale, -448.0, 448.0)
-    tl.store(pointers, x.to(pointers.dtype.element_ty), mask=mask)
+from minillm_kernels.pdl import has_pdl, wait_for_inputs
 
 
 @triton.jit
@@ -40,9 +34,9 @@ def rope_and_cache_kernel(
     query_stride, key_stride, value_stride, eps, key_scale, value_scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     GEMMA: tl.constexpr, HEADS_PAD: tl.constexpr, KV_HEADS_PAD: tl.constexpr, PAIRS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ):  # fmt: skip
-    wait_for_inputs(OVERLAP)
+    wait_for_inputs(USE_PDL)
     token, num_tokens = tl.program_id(0).to(tl.int64), tl.num_programs(0)
     HALF: tl.constexpr = DIM // 2
     pairs = tl.arange(0, PAIRS)[None, :]
@@ -107,6 +101,6 @@ def rope_and_cache(
         query.stride(0), key.stride(0), value.stride(0), eps, key_scale, value_scale,
         heads, kv_heads, dim, key_cache.shape[2],
         gemma, *(1 << (size - 1).bit_length() for size in (heads, kv_heads, dim // 2)),
-        **overlap_options(query),
+        USE_PDL=has_pdl(query.device), launch_pdl=has_pdl(query.device), enable_fp_fusion=FP_FUSION,
     )  # fmt: skip
     return query_out, key_out

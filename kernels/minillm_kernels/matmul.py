@@ -1,108 +1,144 @@
-"""Products on Hopper's tensor cores, with the gate after them folded in.
+"""A matrix product (GEMM) on Hopper's tensor cores, with the gate after it folded in.
 
-This multiplies no faster than cuBLAS. The gain is around the product: the gate's input, a layer's
-widest tensor, is never written, and a short product starts while the kernel before it ends.
-Tiles move by tensor descriptor, so the hardware works out their addresses and clips their edges.
+The output is cut into tiles of BLOCK_M tokens by BLOCK_N weight vectors. For one tile,
+a program walks along the inputs, BLOCK_K at a time, and accumulates in float32:
+
+    acc [BLOCK_M, BLOCK_N] += x [BLOCK_M, BLOCK_K] @ weights [BLOCK_N, BLOCK_K].T
+
+With a gate, half of a tile's weight vectors are gate vectors and half are the matching
+"up" vectors. So a tile of 256 has all that it needs to finish 128 outputs.
+
+This multiplies no faster than cuBLAS. The gain is around the product: the gate's input
+is never written to memory, and a short product starts early, by PDL. Tiles move by
+tensor descriptor (TMA), so the hardware finds their addresses and clips their edges.
 """
 
 from typing import NamedTuple
 
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from minillm_kernels.activations import open_gate
+from minillm_kernels.activations import apply_gate
 from minillm_kernels.card import card_of
-from minillm_kernels.overlap import overlap_options, wait_for_inputs
+from minillm_kernels.launch import FP_FUSION, cdiv
+from minillm_kernels.pdl import has_pdl, wait_for_inputs
 
 
-class Tiles(NamedTuple):
-    rows: int
-    columns: int  # rows of the weight: under a gate, half for the gate and half for what it opens
-    inputs: int
-    warps: int
-    stages: int
+class MatmulTiles(NamedTuple):
+    block_m: int  # Tokens.
+    block_n: int  # Weight vectors. With a gate, they give half as many outputs.
+    block_k: int  # Inputs.
+    num_warps: int
+    num_stages: int  # Software pipelining: later tiles load while one is in use.
 
 
-SHORT, TALL = Tiles(16, 64, 256, 4, 5), Tiles(128, 256, 64, 8, 3)
-MOST_X_FOR_SHORT = 2**17  # numbers; every program reads them all
-FEWEST_ROWS_FOR_TALL = 1024  # an engine's start has such a step, which compiles the kernel
-BAND = tl.constexpr(16)  # tiles of rows that are in use at once, and so stay in the L2 cache
+SHORT = MatmulTiles(block_m=16, block_n=64, block_k=256, num_warps=4, num_stages=5)
+TALL = MatmulTiles(block_m=128, block_n=256, block_k=64, num_warps=8, num_stages=3)
+
+# Programs work on this many tiles of tokens at once, which then stay in the L2 cache.
+GROUP_M = tl.constexpr(16)
 
 
-@triton.jit(do_not_specialize=["num_rows"])
+@triton.jit(do_not_specialize=["num_tokens"])
 def matmul_kernel(
-    x_tiles, weight_tiles, out_tiles, bias_ptr, num_rows, inputs, outputs,
-    GATE: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
-    """A program goes from tile to tile of the output, loading for one while it finishes another."""
-    ROWS: tl.constexpr = x_tiles.block_shape[0]
-    BLOCK_IN: tl.constexpr = x_tiles.block_shape[1]
-    BLOCK_OUT: tl.constexpr = out_tiles.block_shape[1]
-    COLUMNS: tl.constexpr = weight_tiles.block_shape[0] * BLOCK_OUT
-    FLIPPED: tl.constexpr = ROWS < 64  # Hopper's fast instruction needs 64 rows on its left
-    down, across = tl.cdiv(num_rows, ROWS), tl.cdiv(outputs, BLOCK_OUT)
-    wait_for_inputs(OVERLAP)
-    for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
-        row, column = tl.swizzle2d(tile // across, tile % across, down, across, BAND)
-        row, column = row * ROWS, column * BLOCK_OUT
-        total = tl.zeros([COLUMNS, ROWS] if FLIPPED else [ROWS, COLUMNS], tl.float32)
-        for step in range(tl.cdiv(inputs, BLOCK_IN)):
-            weights = weight_tiles.load([0, column, step * BLOCK_IN]).reshape(COLUMNS, BLOCK_IN)
-            x = x_tiles.load([row, step * BLOCK_IN])
-            total = tl.dot(weights, x.T, total) if FLIPPED else tl.dot(x, weights.T, total)
-        y = total.T if FLIPPED else total
+    x_desc,  # [tokens, inputs]
+    weight_desc,  # [1, outputs, inputs], or [2, outputs, inputs] with a gate
+    out_desc,  # [tokens, outputs]
+    bias_ptr,  # One number for each weight vector, or None.
+    num_tokens,
+    num_inputs,
+    num_outputs,
+    GATE: tl.constexpr,
+    USE_PDL: tl.constexpr,
+):
+    """Grid: (at most one program for each multiprocessor).
+
+    The kernel is persistent: a program goes from tile to tile of the output, and loads
+    for the next while it finishes the last.
+    """
+    BLOCK_M: tl.constexpr = x_desc.block_shape[0]
+    BLOCK_K: tl.constexpr = x_desc.block_shape[1]
+    BLOCK_OUT: tl.constexpr = out_desc.block_shape[1]
+    BLOCK_N: tl.constexpr = weight_desc.block_shape[0] * BLOCK_OUT
+    # Hopper's fast instruction needs 64 vectors on its left. With fewer tokens than
+    # that, put the weights on the left and compute the transpose.
+    TRANSPOSED: tl.constexpr = BLOCK_M < 64
+    tiles_m = tl.cdiv(num_tokens, BLOCK_M)
+    tiles_n = tl.cdiv(num_outputs, BLOCK_OUT)
+    wait_for_inputs(USE_PDL=USE_PDL)
+
+    first_tile = tl.program_id(0)
+    num_tiles = tiles_m * tiles_n
+    for tile in tl.range(first_tile, num_tiles, tl.num_programs(0), flatten=True):
+        tile_m, tile_n = tl.swizzle2d(
+            tile // tiles_n, tile % tiles_n, tiles_m, tiles_n, size_g=GROUP_M
+        )
+        first_token = tile_m * BLOCK_M
+        first_output = tile_n * BLOCK_OUT
+
+        if TRANSPOSED:
+            acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+        else:
+            acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+        for k in range(tl.cdiv(num_inputs, BLOCK_K)):
+            weights = weight_desc.load([0, first_output, k * BLOCK_K])
+            weights = weights.reshape(BLOCK_N, BLOCK_K)
+            x = x_desc.load([first_token, k * BLOCK_K])
+            acc = tl.dot(weights, x.T, acc) if TRANSPOSED else tl.dot(x, weights.T, acc)
+        y = acc.T if TRANSPOSED else acc  # [BLOCK_M, BLOCK_N]
+
         if bias_ptr is not None:
-            each = tl.arange(0, COLUMNS)
-            part, own = each // BLOCK_OUT, column + each % BLOCK_OUT
-            y += tl.load(bias_ptr + part * outputs + own, mask=own < outputs, other=0.0)[None, :]
-        result = y.to(out_tiles.dtype)
+            vectors = tl.arange(0, BLOCK_N)
+            half = vectors // BLOCK_OUT  # It is 1 for the "up" vectors, and else 0.
+            outputs = first_output + vectors % BLOCK_OUT
+            bias_ptrs = bias_ptr + half * num_outputs + outputs
+            y += tl.load(bias_ptrs, mask=outputs < num_outputs, other=0.0)[None, :]
+        result = y.to(out_desc.dtype)
         if GATE is not None:
-            gate, up = result.reshape(ROWS, 2, BLOCK_OUT).permute(0, 2, 1).split()
-            result = open_gate(gate, up, GATE == "gelu_and_mul")
-        out_tiles.store([row, column], result)
-
-
-def choose_tiles(x: Tensor, weight: Tensor, gate: str | None) -> Tiles | None:
-    """None where the kernel cannot run, or would not beat cuBLAS and a separate gate."""
-    card = card_of(x.device)
-    if card.capability[0] != 9 or x.element_size() != 2 or x.ndim != 2 or x.numel() == 0:
-        return None
-    # Only one short program fits on a multiprocessor, so a second wave would mostly idle.
-    one_wave = weight.shape[0] <= SHORT.columns * card.multiprocessors
-    if x.shape[0] <= SHORT.rows and x.numel() <= MOST_X_FOR_SHORT and one_wave:
-        tiles = SHORT
-    elif x.shape[0] >= FEWEST_ROWS_FOR_TALL and gate is not None:
-        tiles = TALL
-    else:
-        return None
-    # A descriptor needs each row to begin on a 16-byte line, which holds 8 numbers.
-    outputs = weight.shape[0] // (2 if gate else 1)
-    aligned = all(t.is_contiguous() and t.data_ptr() % 16 == 0 for t in (x, weight))
-    return tiles if aligned and x.shape[1] % 8 == outputs % 8 == 0 else None
+            # `split` takes apart a last axis of size 2, so move the halves there.
+            halves = result.reshape(BLOCK_M, 2, BLOCK_OUT).permute(0, 2, 1)
+            gate, up = halves.split()
+            result = apply_gate(gate, up, GELU=GATE == "gelu_and_mul")
+        out_desc.store([first_token, first_output], result)
 
 
 def matmul(
-    x: Tensor, weight: Tensor, bias: Tensor | None, gate: str | None, tiles: Tiles
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    *,
+    tiles: MatmulTiles,
+    gate: str | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
-    """gate(x @ weight.T + bias), for what `choose_tiles` has accepted."""
-    parts = 2 if gate else 1
-    (num_rows, inputs), outputs = x.shape, weight.shape[0] // parts
-    out, block_out = x.new_empty(num_rows, outputs), tiles.columns // parts
-    count = triton.cdiv(num_rows, tiles.rows) * triton.cdiv(outputs, block_out)
-    describe = TensorDescriptor.from_tensor
-    matmul_kernel[(min(count, card_of(x.device).multiprocessors),)](
-        describe(x, [tiles.rows, tiles.inputs]),
-        describe(weight.view(parts, outputs, inputs), [parts, block_out, tiles.inputs]),
-        describe(out, [tiles.rows, block_out]),
-        bias, num_rows, inputs, outputs, gate,
-        num_warps=tiles.warps, num_stages=tiles.stages, **overlap_options(x),
-    )  # fmt: skip
+    """gate(x @ weight.T + bias), for tensors that `linear.choose_product` sends here."""
+    num_tokens, num_inputs = x.shape
+    vectors_per_output = 1 if gate is None else 2
+    num_outputs = weight.shape[0] // vectors_per_output
+    if out is None:
+        out = x.new_empty(num_tokens, num_outputs)
+
+    block_out = tiles.block_n // vectors_per_output
+    weight = weight.view(vectors_per_output, num_outputs, num_inputs)
+    weight_tile = [vectors_per_output, block_out, tiles.block_k]
+    num_tiles = cdiv(num_tokens, tiles.block_m) * cdiv(num_outputs, block_out)
+    num_programs = min(num_tiles, card_of(x.device).multiprocessors)
+    use_pdl = has_pdl(x.device)
+    matmul_kernel[(num_programs,)](
+        x_desc=TensorDescriptor.from_tensor(x, [tiles.block_m, tiles.block_k]),
+        weight_desc=TensorDescriptor.from_tensor(weight, weight_tile),
+        out_desc=TensorDescriptor.from_tensor(out, [tiles.block_m, block_out]),
+        bias_ptr=bias,
+        num_tokens=num_tokens,
+        num_inputs=num_inputs,
+        num_outputs=num_outputs,
+        GATE=gate,
+        USE_PDL=use_pdl,
+        launch_pdl=use_pdl,
+        num_warps=tiles.num_warps,
+        num_stages=tiles.num_stages,
+        enable_fp_fusion=FP_FUSION,
+    )
     return out
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    tiles = choose_tiles(x, weight, None)
-    return matmul(x, weight, bias, None, tiles) if tiles else F.linear(x, weight, bias)

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from minillm_kernels.launch import FP_FUSION
 from minillm_kernels.shapes import check_norm, check_residual
 
 
@@ -66,7 +67,7 @@ def launch(
         x.stride(0), 0 if residual is None else residual.stride(0),
         num_rows, float(eps), float(residual_alpha),
         width, var_hidden_size or width, gemma, rows, block,
-        num_warps=min(max(block // 512, 4), 16),
+        num_warps=min(max(block // 512, 4), 16), enable_fp_fusion=FP_FUSION,
     )  # fmt: skip
 
 

@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from minillm_kernels.launch import FP_FUSION
+
 BLOCK = 1024  # tokens of a sequence that one program counts
 WORDS = 128  # words of the prompt mask, so 32 times as many scores, that one program penalises
 
@@ -42,6 +44,7 @@ def bincount(
     bincount_kernel[(rows.shape[0], -(-tokens.shape[1] // BLOCK))](
         rows, tokens, prompt_lens, lengths, prompt_mask, counts,
         tokens.stride(0), prompt_mask.stride(0), counts.stride(0), BLOCK,
+        enable_fp_fusion=FP_FUSION,
     )  # fmt: skip
 
 
@@ -91,5 +94,5 @@ def apply_penalties(
     penalties_kernel[(num_rows, -(-vocab // (32 * WORDS)))](
         scores, rows, positions, penalties, prompt_mask, counts, tokens, lengths,
         scores.stride(0), prompt_mask.stride(0), counts.stride(0), tokens.stride(0), vocab,
-        WORDS, num_warps=8,
+        WORDS, num_warps=8, enable_fp_fusion=FP_FUSION,
     )  # fmt: skip

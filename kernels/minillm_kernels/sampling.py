@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from minillm_kernels.launch import FP_FUSION
+
 INF = tl.constexpr(float("inf"))
 
 
@@ -105,7 +107,7 @@ def find_cutoffs(scores: Tensor, rows: Tensor, temperatures: Tensor, filters: Te
     cutoffs = scores.new_empty(num_rows)
     cutoffs_kernel[(num_rows,)](
         scores, rows, temperatures, filters, cutoffs, scores.stride(0), vocab,
-        min(4096, triton.next_power_of_2(vocab)), num_warps=16,
+        min(4096, triton.next_power_of_2(vocab)), num_warps=16, enable_fp_fusion=FP_FUSION,
     )  # fmt: skip
     return cutoffs
 
@@ -172,9 +174,15 @@ def sample(
     tokens = winners.new_empty(num_rows)
     best_of_block_kernel[(num_rows, num_blocks)](
         scores, cutoffs, rows, positions, temperatures, seeds,
-        values, winners, scores.stride(0), vocab, block,
+        values, winners, scores.stride(0), vocab, block, enable_fp_fusion=FP_FUSION,
     )  # fmt: skip
     best_of_row_kernel[(num_rows,)](
-        values, winners, tokens, num_blocks, triton.next_power_of_2(num_blocks), num_warps=1
+        values,
+        winners,
+        tokens,
+        num_blocks,
+        triton.next_power_of_2(num_blocks),
+        num_warps=1,
+        enable_fp_fusion=FP_FUSION,
     )
     return tokens

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from minillm_kernels.launch import FP_FUSION
+
 BLOCK = 256
 
 
@@ -32,6 +34,7 @@ def read_tokens(
     read_tokens_kernel[(-(-count // BLOCK),)](
         tokens, block_tables, rows, positions, token_ids, slots,
         tokens.stride(0), block_tables.stride(0), count, block_size, BLOCK,
+        enable_fp_fusion=FP_FUSION,
     )  # fmt: skip
     return token_ids, slots
 
@@ -68,6 +71,6 @@ def commit(
     kept = torch.full_like(sampled, -1)
     commit_kernel[(seq_rows.shape[0],)](
         sampled, logit_starts, seq_rows, tokens, lengths, counts, kept,
-        tokens.stride(0), counts.stride(0), num_warps=1,
+        tokens.stride(0), counts.stride(0), num_warps=1, enable_fp_fusion=FP_FUSION,
     )  # fmt: skip
     return kept

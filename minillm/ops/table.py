@@ -64,38 +64,10 @@ def triton_ops(*, fp8_in_torch: bool = False, matvec: bool = False) -> dict[str,
     if not fp8_in_torch:
         ops["rope_and_cache"] = kv_cache.rope_and_cache
     if matvec:
-        from minillm_kernels.matvec import linear, norm_linear
+        from minillm_kernels.linear import linear, norm_linear
 
         ops |= {"linear": linear, "norm_linear": norm_linear}
     return ops
-
-
-def for_few_rows(kernel: Op, otherwise: Op) -> Op:
-    from minillm_kernels.matvec import suits
-
-    def either(
-        x: Tensor, residual: Any, norm: Tensor, eps: float, weight: Tensor, *rest: Any, **form: Any
-    ) -> Any:
-        chosen = kernel if suits(x, weight) else otherwise
-        return chosen(x, residual, norm, eps, weight, *rest, **form)
-
-    return either
-
-
-def with_gate_in_product(composed: Op) -> Op:
-    """The norm stays apart, and one kernel does the product and the gate where that is faster."""
-    from minillm_kernels.matmul import choose_tiles, matmul
-
-    def either(
-        x: Tensor, residual: Any, norm: Tensor, eps: float, weight: Tensor, bias: Any, gate: Any,
-        **form: Any,
-    ) -> Any:  # fmt: skip
-        if gate and (tiles := choose_tiles(x, weight, gate)):
-            product = partial(matmul, gate=gate, tiles=tiles)
-            return composed(x, residual, norm, eps, weight, bias, None, linear=product, **form)
-        return composed(x, residual, norm, eps, weight, bias, gate, **form)
-
-    return either
 
 
 class Ops:
@@ -118,7 +90,8 @@ class Ops:
             if name in unfused or name not in (*kernels, *CACHED_OPS):
                 table[name] = composed
             elif name == "norm_linear":
-                table[name] = for_few_rows(table[name], with_gate_in_product(composed))
+                steps = {k: table[op] for k, op in FUSIONS[name].items() if k != "linear"}
+                table[name] = partial(table[name], **steps)
         self.output_cache = output_cache
         self._own_linear = not replaced.keys() & {"linear", "norm_linear"}
         vars(self).update(table)

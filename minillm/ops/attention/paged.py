@@ -11,19 +11,12 @@ from minillm_kernels.card import card_of
 def triton_attention(
     query: Tensor, key: Tensor, value: Tensor, cache: KVCache, batch: Batch, spec: AttentionSpec
 ) -> Tensor:
-    from minillm_kernels.paged_attention import Sequences, paged_attention
+    from minillm_kernels.attention import paged_attention
 
     quantise_inside = spec.output_scale is not None and card_of(query.device).has_fp8
     out = torch.empty(query.shape, device=query.device, dtype=FP8 if quantise_inside else key.dtype)
-    sequences = Sequences(
-        batch.query_starts,
-        batch.device_seq_lens,
-        batch.rows,
-        batch.block_tables,
-        batch.num_decodes,
-        batch.decode_width,
-        batch.shared_len,
-    )
     output_scale = spec.output_scale if quantise_inside else None
-    paged_attention(query, cache, sequences, out, spec.scale, spec.window, output_scale)
+    paged_attention(
+        query, cache, batch, out, scale=spec.scale, window=spec.window, output_scale=output_scale
+    )
     return out if quantise_inside else finish(out, spec)

@@ -1,0 +1,485 @@
+"""Attention for sequences with few new tokens: split-K, then a merge.
+
+One sequence with 8 KV heads would make 8 programs, on a card with room for hundreds. So
+its keys are split over more programs (Flash-Decoding: Dao et al., 2023). Each computes
+a *part*: the output as if its keys were the only ones, and `lse`, the logarithm of the
+sum of their exponentiated scores. The merge weighs each part by that sum. In base 2:
+
+    output a with lse 3, and output b with lse 1, merge to (8 * a + 2 * b) / 10
+
+A prefix that all the sequences share gives further parts. These are computed for many
+sequences together, which reads the prefix once (Hydragen: Juravsky et al., 2024).
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from minillm_kernels.attention.inner_loop import (
+    SMALLEST_SUM,
+    attend_keys,
+    finish_softmax,
+    load_queries,
+    locate_queries,
+    start_softmax,
+)
+from minillm_kernels.attention.inputs import Batch, Scales
+from minillm_kernels.attention.tiles import AttentionTiles, choose_num_splits, pad_for_dot
+from minillm_kernels.card import card_of
+from minillm_kernels.fp8 import store_scaled
+from minillm_kernels.launch import FP_FUSION, cdiv, next_power_of_2
+from minillm_kernels.pdl import has_pdl, wait_for_inputs
+
+
+class Parts(NamedTuple):
+    """Partial results in float32. A query's own splits come before the prefix's."""
+
+    outputs: Tensor | None  # [sequences, KV heads, queries, parts, BLOCK_D]
+    lse: Tensor | None  # [sequences, KV heads, queries, parts]
+    per_query: int  # If this is 1, there is nothing to merge and there are no tensors.
+
+
+def attend_decodes(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    batch: Batch,
+    out: Tensor,
+    *,
+    scales: Scales,
+    window: int | None,
+    tiles: AttentionTiles,
+    prefix_tiles: AttentionTiles,
+) -> None:
+    """Fills `out` for the batch's decodes, in one to three launches."""
+    _, heads, head_dim = query.shape
+    kv_heads = key_cache.shape[1]
+    group = heads // kv_heads
+    card = card_of(query.device)
+    num_splits = choose_num_splits(card, batch.num_decodes * kv_heads, per_multiprocessor=3)
+
+    # The prefix kernel takes one token of each sequence, and knows no window.
+    shared_len = batch.shared_len if batch.decode_width == 1 and window is None else None
+    num_seq_tiles = cdiv(batch.num_decodes, prefix_tiles.block_m // group)
+    num_prefix_splits = 0
+    if shared_len is not None:
+        num_programs = num_seq_tiles * kv_heads
+        num_prefix_splits = choose_num_splits(card, num_programs, per_multiprocessor=1)
+
+    num_parts = num_splits + num_prefix_splits
+    parts = Parts(outputs=None, lse=None, per_query=1)
+    if num_parts > 1:
+        shape = (batch.num_decodes, kv_heads, batch.decode_width * group, num_parts)
+        parts = Parts(
+            outputs=query.new_empty((*shape, pad_for_dot(head_dim)), dtype=torch.float32),
+            lse=query.new_empty(shape, dtype=torch.float32),
+            per_query=num_parts,
+        )
+
+    if shared_len is not None:
+        launch_shared_prefix(
+            query,
+            key_cache,
+            value_cache,
+            batch,
+            parts,
+            scales=scales,
+            tiles=prefix_tiles,
+            decode_block_n=tiles.block_n,
+            num_splits=num_prefix_splits,
+            num_seq_tiles=num_seq_tiles,
+        )
+    launch_decode(
+        query,
+        key_cache,
+        value_cache,
+        batch,
+        parts,
+        out,
+        scales=scales,
+        window=window,
+        tiles=tiles,
+        num_splits=num_splits,
+        shared_len=shared_len,
+    )
+    if num_parts > 1:
+        launch_merge(parts, batch, out, kv_heads=kv_heads, output_scale=scales.output)
+
+
+@triton.jit
+def store_parts(
+    part_outputs_ptr,
+    part_lse_ptr,
+    part_indices,  # [BLOCK_M]: where the part of each query goes.
+    is_query,  # [BLOCK_M]
+    acc,  # [BLOCK_M, BLOCK_D]
+    running_max,  # [BLOCK_M]
+    running_sum,  # [BLOCK_M]
+    value_scale,
+):
+    BLOCK_D: tl.constexpr = acc.shape[1]
+    running_sum = tl.maximum(running_sum, SMALLEST_SUM)  # A split may have had no keys.
+    offsets = part_indices[:, None] * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
+    output_ptrs = part_outputs_ptr + offsets
+    output = acc * (value_scale / running_sum)[:, None]
+    tl.store(output_ptrs, output, mask=is_query[:, None])
+    lse = running_max + tl.log2(running_sum)
+    tl.store(part_lse_ptr + part_indices, lse, mask=is_query)
+
+
+@triton.jit(do_not_specialize=["num_parts", "queries_per_seq"])
+def decode_kernel(
+    query_ptr,  # [tokens, KV_HEADS * GROUP, HEAD_DIM]
+    key_cache_ptr,  # [blocks, KV_HEADS, BLOCK_SIZE, HEAD_DIM]
+    value_cache_ptr,  # [blocks, KV_HEADS, BLOCK_SIZE, HEAD_DIM]
+    out_ptr,  # [tokens, KV_HEADS * GROUP, HEAD_DIM]
+    cu_seqlens_q_ptr,  # [sequences + 1]
+    seq_lens_ptr,  # [sequences]
+    rows_ptr,  # [sequences]
+    block_tables_ptr,  # [request rows, most blocks]
+    block_tables_stride,
+    qk_scale,
+    value_scale,
+    output_scale,
+    part_outputs_ptr,  # If this is None, the result goes straight to `out_ptr`.
+    part_lse_ptr,
+    num_parts,
+    queries_per_seq,  # The most that a sequence has for one KV head.
+    shared_len_ptr,  # [1], or None if no prefix is shared.
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    WINDOW: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    USE_PDL: tl.constexpr,
+):
+    """Grid: (KV head, split, sequence)."""
+    split = tl.program_id(1)
+    num_splits = tl.num_programs(1)
+    seq = tl.program_id(2)
+    # cu_seqlens_q, seq_lens and rows may be read before the PDL wait only because the
+    # host uploads them before the step. If a kernel wrote them, this would be a race.
+    first_token = tl.load(cu_seqlens_q_ptr + seq)
+    seq_len = tl.load(seq_lens_ptr + seq)
+    query_len = tl.load(cu_seqlens_q_ptr + seq + 1) - first_token
+    row = tl.load(rows_ptr + seq).to(tl.int64)
+    block_table_ptr = block_tables_ptr + row * block_tables_stride
+    wait_for_inputs(USE_PDL=USE_PDL)
+
+    tokens, offsets, mask = locate_queries(
+        first_token=first_token,
+        num_tokens=query_len,
+        KV_HEADS=KV_HEADS,
+        GROUP=GROUP,
+        HEAD_DIM=HEAD_DIM,
+        BLOCK_M=BLOCK_M,
+        BLOCK_D=BLOCK_D,
+    )
+    query = load_queries(query_ptr, offsets, mask, key_cache_ptr)
+    acc, running_max, running_sum = start_softmax(BLOCK_M=BLOCK_M, BLOCK_D=BLOCK_D)
+
+    # Skip the tiles that the prefix kernel covers, or that lie before the window.
+    if shared_len_ptr is not None:
+        first_key = tl.load(shared_len_ptr) // BLOCK_N * BLOCK_N
+    elif WINDOW:
+        first_key = tl.maximum(seq_len - query_len + 1 - WINDOW, 0) // BLOCK_N * BLOCK_N
+    else:
+        first_key = 0
+    # Each split takes the same whole number of tiles, so the last may be left none.
+    num_keys = tl.maximum(seq_len - first_key, 0)
+    keys_per_split = tl.cdiv(num_keys, num_splits * BLOCK_N) * BLOCK_N
+    key_start = first_key + split * keys_per_split
+    acc, running_max, running_sum = attend_keys(
+        query=query,
+        query_positions=seq_len - query_len + tokens,
+        acc=acc,
+        running_max=running_max,
+        running_sum=running_sum,
+        key_cache_ptr=key_cache_ptr,
+        value_cache_ptr=value_cache_ptr,
+        block_table_ptr=block_table_ptr,
+        key_start=key_start,
+        key_end=tl.minimum(key_start + keys_per_split, seq_len),
+        qk_scale=qk_scale,
+        KV_HEADS=KV_HEADS,
+        BLOCK_SIZE=BLOCK_SIZE,
+        HEAD_DIM=HEAD_DIM,
+        WINDOW=WINDOW,
+        BLOCK_N=BLOCK_N,
+        MASKED=True,
+    )
+
+    if part_outputs_ptr is None:
+        output = finish_softmax(acc, running_sum, value_scale)
+        store_scaled(out_ptr + offsets, output, output_scale, mask)
+    else:
+        first_query = (seq * KV_HEADS + tl.program_id(0)) * queries_per_seq
+        queries = first_query + tl.arange(0, BLOCK_M)
+        store_parts(
+            part_outputs_ptr=part_outputs_ptr,
+            part_lse_ptr=part_lse_ptr,
+            part_indices=queries * num_parts + split,
+            is_query=tokens < query_len,
+            acc=acc,
+            running_max=running_max,
+            running_sum=running_sum,
+            value_scale=value_scale,
+        )
+
+
+def launch_decode(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    batch: Batch,
+    parts: Parts,
+    out: Tensor,
+    *,
+    scales: Scales,
+    window: int | None,
+    tiles: AttentionTiles,
+    num_splits: int,
+    shared_len: Tensor | None,
+) -> None:
+    _, kv_heads, block_size, head_dim = key_cache.shape
+    group = query.shape[1] // kv_heads
+    use_pdl = has_pdl(query.device)
+    decode_kernel[(kv_heads, num_splits, batch.num_decodes)](
+        query_ptr=query,
+        key_cache_ptr=key_cache,
+        value_cache_ptr=value_cache,
+        out_ptr=out,
+        cu_seqlens_q_ptr=batch.query_starts,
+        seq_lens_ptr=batch.device_seq_lens,
+        rows_ptr=batch.rows,
+        block_tables_ptr=batch.block_tables,
+        block_tables_stride=batch.block_tables.stride(0),
+        qk_scale=scales.qk,
+        value_scale=scales.value,
+        output_scale=scales.output,
+        part_outputs_ptr=parts.outputs,
+        part_lse_ptr=parts.lse,
+        num_parts=parts.per_query,
+        queries_per_seq=batch.decode_width * group,
+        shared_len_ptr=shared_len,
+        KV_HEADS=kv_heads,
+        GROUP=group,
+        BLOCK_SIZE=block_size,
+        HEAD_DIM=head_dim,
+        WINDOW=window or 0,
+        BLOCK_D=pad_for_dot(head_dim),
+        BLOCK_M=tiles.block_m,
+        BLOCK_N=tiles.block_n,
+        USE_PDL=use_pdl,
+        launch_pdl=use_pdl,
+        num_warps=tiles.num_warps,
+        num_stages=tiles.num_stages,
+        maxnreg=tiles.max_registers,
+        enable_fp_fusion=FP_FUSION,
+    )
+
+
+@triton.jit(do_not_specialize=["num_parts", "num_seqs"])
+def shared_prefix_kernel(
+    query_ptr,  # [sequences, KV_HEADS * GROUP, HEAD_DIM]: each has one token.
+    key_cache_ptr,
+    value_cache_ptr,
+    rows_ptr,
+    block_tables_ptr,
+    block_tables_stride,
+    qk_scale,
+    value_scale,
+    part_outputs_ptr,
+    part_lse_ptr,
+    num_parts,
+    num_seqs,
+    shared_len_ptr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    DECODE_BLOCK_N: tl.constexpr,
+):
+    """Grid: (KV head, split, tile of sequences). It fills each query's last parts."""
+    TILE_SEQS: tl.constexpr = BLOCK_M // GROUP
+    split = tl.program_id(1)
+    num_splits = tl.num_programs(1)
+    first_seq = tl.program_id(2) * TILE_SEQS
+    seqs_in_tile = tl.minimum(num_seqs - first_seq, TILE_SEQS)
+    # The tokens of many sequences make one tile, as those of one sequence do in prefill.
+    seqs, offsets, mask = locate_queries(
+        first_token=first_seq,
+        num_tokens=seqs_in_tile,
+        KV_HEADS=KV_HEADS,
+        GROUP=GROUP,
+        HEAD_DIM=HEAD_DIM,
+        BLOCK_M=BLOCK_M,
+        BLOCK_D=BLOCK_D,
+    )
+    query = load_queries(query_ptr, offsets, mask, key_cache_ptr)
+    acc, running_max, running_sum = start_softmax(BLOCK_M=BLOCK_M, BLOCK_D=BLOCK_D)
+
+    # Stop exactly where decode_kernel starts.
+    shared_len = tl.load(shared_len_ptr) // DECODE_BLOCK_N * DECODE_BLOCK_N
+    keys_per_split = tl.cdiv(shared_len, num_splits * BLOCK_N) * BLOCK_N
+    key_start = split * keys_per_split
+    key_end = tl.minimum((split + 1) * keys_per_split, shared_len)
+    # All the block tables agree on the prefix, so the first sequence's will do.
+    row = tl.load(rows_ptr).to(tl.int64)
+    block_table_ptr = block_tables_ptr + row * block_tables_stride
+    acc, running_max, running_sum = attend_keys(
+        query=query,
+        query_positions=shared_len + seqs,  # Any position after the prefix sees it all.
+        acc=acc,
+        running_max=running_max,
+        running_sum=running_sum,
+        key_cache_ptr=key_cache_ptr,
+        value_cache_ptr=value_cache_ptr,
+        block_table_ptr=block_table_ptr,
+        key_start=key_start,
+        key_end=key_end,
+        qk_scale=qk_scale,
+        KV_HEADS=KV_HEADS,
+        BLOCK_SIZE=BLOCK_SIZE,
+        HEAD_DIM=HEAD_DIM,
+        WINDOW=0,
+        BLOCK_N=BLOCK_N,
+        MASKED=True,
+    )
+
+    groups = (first_seq + seqs) * KV_HEADS + tl.program_id(0)
+    queries = groups * GROUP + tl.arange(0, BLOCK_M) % GROUP
+    store_parts(
+        part_outputs_ptr=part_outputs_ptr,
+        part_lse_ptr=part_lse_ptr,
+        part_indices=(queries + 1) * num_parts - num_splits + split,
+        is_query=seqs < seqs_in_tile,
+        acc=acc,
+        running_max=running_max,
+        running_sum=running_sum,
+        value_scale=value_scale,
+    )
+
+
+def launch_shared_prefix(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    batch: Batch,
+    parts: Parts,
+    *,
+    scales: Scales,
+    tiles: AttentionTiles,
+    decode_block_n: int,
+    num_splits: int,
+    num_seq_tiles: int,
+) -> None:
+    _, kv_heads, block_size, head_dim = key_cache.shape
+    shared_prefix_kernel[(kv_heads, num_splits, num_seq_tiles)](
+        query_ptr=query,
+        key_cache_ptr=key_cache,
+        value_cache_ptr=value_cache,
+        rows_ptr=batch.rows,
+        block_tables_ptr=batch.block_tables,
+        block_tables_stride=batch.block_tables.stride(0),
+        qk_scale=scales.qk,
+        value_scale=scales.value,
+        part_outputs_ptr=parts.outputs,
+        part_lse_ptr=parts.lse,
+        num_parts=parts.per_query,
+        num_seqs=batch.num_decodes,
+        shared_len_ptr=batch.shared_len,
+        KV_HEADS=kv_heads,
+        GROUP=query.shape[1] // kv_heads,
+        BLOCK_SIZE=block_size,
+        HEAD_DIM=head_dim,
+        BLOCK_D=pad_for_dot(head_dim),
+        BLOCK_M=tiles.block_m,
+        BLOCK_N=tiles.block_n,
+        DECODE_BLOCK_N=decode_block_n,
+        num_warps=tiles.num_warps,
+        num_stages=tiles.num_stages,
+        maxnreg=tiles.max_registers,
+        enable_fp_fusion=FP_FUSION,
+    )
+
+
+@triton.jit(do_not_specialize=["num_parts"])
+def merge_kernel(
+    part_outputs_ptr,  # [sequences, KV_HEADS, queries, num_parts, BLOCK_D]
+    part_lse_ptr,  # [sequences, KV_HEADS, queries, num_parts]
+    out_ptr,  # [tokens, KV_HEADS * GROUP, HEAD_DIM]
+    cu_seqlens_q_ptr,  # [sequences + 1]
+    num_parts,
+    output_scale,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_PARTS: tl.constexpr,
+    USE_PDL: tl.constexpr,
+):
+    """Grid: (KV head, query, sequence). A program averages the parts of one query."""
+    kv_head = tl.program_id(0)
+    query_in_seq = tl.program_id(1)
+    seq = tl.program_id(2)
+    token = tl.load(cu_seqlens_q_ptr + seq) + query_in_seq // GROUP
+    end_token = tl.load(cu_seqlens_q_ptr + seq + 1)
+    wait_for_inputs(USE_PDL=USE_PDL)
+    if token >= end_token:  # This sequence has fewer new tokens than the grid allows.
+        return
+
+    parts = tl.arange(0, BLOCK_PARTS)
+    dims = tl.arange(0, BLOCK_D)
+    query_index = (seq * KV_HEADS + kv_head) * tl.num_programs(1) + query_in_seq
+    part_indices = query_index * num_parts + parts
+    is_part = parts < num_parts
+    lse = tl.load(part_lse_ptr + part_indices, mask=is_part, other=float("-inf"))
+    offsets = part_indices[:, None] * BLOCK_D + dims[None, :]  # [BLOCK_PARTS, BLOCK_D]
+    outputs = tl.load(part_outputs_ptr + offsets, mask=is_part[:, None], other=0.0)
+
+    weights = tl.exp2(lse - tl.max(lse))  # Less the largest, so that none overflows.
+    output = tl.sum(outputs * weights[:, None], axis=0) / tl.sum(weights)
+    head = (token.to(tl.int64) * KV_HEADS + kv_head) * GROUP + query_in_seq % GROUP
+    store_scaled(out_ptr + head * HEAD_DIM + dims, output, output_scale, dims < HEAD_DIM)
+
+
+def launch_merge(
+    parts: Parts, batch: Batch, out: Tensor, *, kv_heads: int, output_scale: float
+) -> None:
+    _, heads, head_dim = out.shape
+    group = heads // kv_heads
+    # Each BLOCK_PARTS is compiled separately, so there are only a few of them.
+    if parts.per_query <= 8:
+        block_parts = 8
+        num_warps = 1
+    else:
+        block_parts = max(32, next_power_of_2(parts.per_query))
+        num_warps = 4
+    use_pdl = has_pdl(out.device)
+    merge_kernel[(kv_heads, batch.decode_width * group, batch.num_decodes)](
+        part_outputs_ptr=parts.outputs,
+        part_lse_ptr=parts.lse,
+        out_ptr=out,
+        cu_seqlens_q_ptr=batch.query_starts,
+        num_parts=parts.per_query,
+        output_scale=output_scale,
+        KV_HEADS=kv_heads,
+        GROUP=group,
+        HEAD_DIM=head_dim,
+        BLOCK_D=pad_for_dot(head_dim),
+        BLOCK_PARTS=block_parts,
+        USE_PDL=use_pdl,
+        launch_pdl=use_pdl,
+        num_warps=num_warps,
+        enable_fp_fusion=FP_FUSION,
+    )
