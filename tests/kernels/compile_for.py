@@ -6,83 +6,129 @@ So what is compiled has the tile sizes and specialisations that the card would g
 
 import json
 import sys
+import warnings
 from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from minillm.ops.kv_cache import FP8, KVCache
-from minillm.ops.table import triton_ops
-from minillm_kernels import matmul, overlap, paged_attention
+from minillm_kernels import attention, linear, matmul, pdl
+from minillm_kernels.activations import gelu_and_mul, silu_and_mul
+from minillm_kernels.attention import decode
 from minillm_kernels.card import Card
+from minillm_kernels.kv_cache import rope_and_cache
+from minillm_kernels.norms import add_rms_norm, rms_norm
+from minillm_kernels.penalties import apply_penalties, bincount
+from minillm_kernels.sampling import find_cutoffs, sample
+from minillm_kernels.tokens import commit, read_tokens
+from minillm_kernels.widen import widen
 
 CARDS = {
-    75: Card((7, 5), 40, 64 * 1024),
-    80: Card((8, 0), 108, 163 * 1024),
-    86: Card((8, 6), 28, 99 * 1024),
-    90: Card((9, 0), 132, 227 * 1024),
+    75: Card((7, 5), 40, 64 * 1024),  # T4
+    80: Card((8, 0), 108, 163 * 1024),  # A100
+    86: Card((8, 6), 28, 99 * 1024),  # RTX 3060
+    89: Card((8, 9), 128, 99 * 1024),  # RTX 4090
+    90: Card((9, 0), 132, 227 * 1024),  # H100
+    100: Card((10, 0), 148, 227 * 1024),  # B200
+    120: Card((12, 0), 170, 99 * 1024),  # RTX 5090
 }
 
 
-def launch_attention(card, dtype, cache_dtype, heads, kv_heads, dim, window=None, width=1):
-    def zeros(*shape):
-        return torch.zeros(shape, dtype=torch.int32)
+def ints(*shape):
+    return torch.zeros(shape, dtype=torch.int32)
 
+
+def batch_of(num_decodes, num_seqs, decode_width=1, shared_len=None):
+    return SimpleNamespace(
+        query_starts=ints(num_seqs + 1),
+        device_seq_lens=ints(num_seqs),
+        rows=ints(num_seqs),
+        block_tables=ints(4, 16),
+        num_decodes=num_decodes,
+        decode_width=decode_width,
+        shared_len=shared_len,
+    )
+
+
+def launch_attention(batches, dtype, cache_dtype, *, heads, kv_heads, dim, window=None):
     qkv = torch.zeros(64, heads + 2 * kv_heads, dim, dtype=dtype)
     query, key, value = qkv.split([heads, kv_heads, kv_heads], dim=1)
-    cache = KVCache(*torch.zeros(2, 4, kv_heads, 16, dim).to(cache_dtype))
-    norms = tuple(torch.zeros(2, dim, dtype=dtype)) if dim > 64 else None
-    places = torch.zeros(2, 64, 1, dim), cache, zeros(2, 64).long()
-    triton_ops()["rope_and_cache"](query, key, value, *places, norms, 1e-6)
+    keys, values = torch.zeros(2, 4, kv_heads, 16, dim).to(cache_dtype)
+    cache = (keys, values, 1.0, 1.0)
+    norm_weights = tuple(torch.zeros(2, dim, dtype=dtype)) if dim > 64 else None
+    rotation = torch.zeros(2, 64, 1, dim)
+    rope_and_cache(query, key, value, rotation, cache, ints(2, 64).long(), norm_weights, 1e-6)
     out = torch.zeros(query.shape).to(cache_dtype)
-    for decodes, seqs, shared in ((1, 2, None), (512, 512, None), (64, 64, zeros(1)))[
-        : 3 if dim == 128 else 1
-    ]:
-        where = paged_attention.Sequences(
-            zeros(4), zeros(seqs), zeros(4), zeros(4, 16), decodes, width, shared
+    for batch in batches:
+        attention.paged_attention(
+            query, cache, batch, out, scale=0.1, window=window, output_scale=None
         )
-        paged_attention.paged_attention(query, cache, where, out, 0.1, window, None)
+
+
+def launch_attention_variants(card, half):
+    mixed = batch_of(num_decodes=1, num_seqs=2)
+    drafts = batch_of(num_decodes=1, num_seqs=2, decode_width=5)
+    unsplit = batch_of(num_decodes=512, num_seqs=512)
+    shared = batch_of(num_decodes=64, num_seqs=64, shared_len=ints(1))
+    launch_attention([mixed, unsplit, shared], half, half, heads=32, kv_heads=8, dim=128)
+    launch_attention([drafts], half, half, heads=4, kv_heads=1, dim=256, window=512)
+    launch_attention([mixed], torch.float32, torch.float32, heads=9, kv_heads=3, dim=64)
+    if card.has_fp8:
+        fp8 = torch.float8_e4m3fn
+        launch_attention([mixed, unsplit, shared], half, fp8, heads=16, kv_heads=8, dim=128)
+
+
+def launch_layer(half):
+    x = torch.zeros(1024, 576, dtype=half)
+    vector = torch.zeros(576, dtype=half)
+    matrix = torch.zeros(576, 576, dtype=half)
+    rms_norm(x, vector, 1e-6, gemma=True, var_hidden_size=64)
+    add_rms_norm(x, x, vector, 1e-6)
+    silu_and_mul(x)
+    gelu_and_mul(x)
+    linear.linear(x[:1], matrix, None)
+    linear.linear(x[:4], matrix, vector)
+    for part in (x[:2], x[:4], x):
+        linear.norm_linear(part, part, vector, 1e-6, matrix, vector, "gelu_and_mul")
+
+
+def launch_sampler(half):
+    scores, _ = widen(torch.zeros(4, 50_257, dtype=half))
+    floats = torch.zeros(4, 3)
+    index = ints(4)
+    table = ints(4, 64)
+    read_tokens(table, table, index, index, 16)
+    commit(index, index, index, table, index, table)
+    bincount(index, table, index, index, table, table)
+    apply_penalties(scores, index, index, floats, table, table, table, index)
+    find_cutoffs(scores, index, floats, floats)
+    sample(scores, floats, index, index, floats, index.long())
 
 
 def launch_everything(card):
-    matmul.card_of = overlap.card_of = paged_attention.card_of = lambda device: card
+    for module in (attention, decode, linear, matmul, pdl):
+        module.card_of = lambda device: card
     half = torch.bfloat16 if card.capability >= (8, 0) else torch.float16
-    launch_attention(card, half, half, 32, 8, 128)
-    launch_attention(card, half, half, 4, 1, 256, window=512, width=5)
-    launch_attention(card, torch.float32, torch.float32, 9, 3, 64)
-    if card.has_fp8:
-        launch_attention(card, half, FP8, 16, 8, 128)
-
-    ops = triton_ops(matvec=True)
-    x, weight = torch.zeros(4, 576, dtype=half), torch.zeros(576, dtype=half)
-    ops["rms_norm"](x, weight, 1e-6, gemma=True, var_hidden_size=64)
-    ops["add_rms_norm"](x, x, weight, 1e-6)
-    matrix = torch.zeros(576, 576, dtype=half)
-    ops["norm_linear"](x[:2], x[:2], weight, 1e-6, matrix, weight, "gelu_and_mul")
-    ops["linear"](x[:1], matrix, None)
-    ops["linear"](x, matrix, weight)
-    if card.capability == (9, 0):
-        for tiles in (matmul.SHORT, matmul.TALL):
-            matmul.matmul(x, matrix, weight, "gelu_and_mul", tiles)
-    ops["silu_and_mul"](x)
-    ops["gelu_and_mul"](x)
-    scores, floats = torch.zeros(4, 50_257), torch.zeros(4, 3)
-    index, table = torch.zeros(4, dtype=torch.int32), torch.zeros(4, 64, dtype=torch.int32)
-    ops["read_tokens"](table, table, index, index, 16)
-    ops["commit"](index, index, index, table, index, table)
-    ops["bincount"](index, table, index, index, table, table)
-    ops["apply_penalties"](scores, index, index, floats, table, table, table, index)
-    ops["find_cutoffs"](scores, index, floats, floats)
-    ops["sample"](scores, floats, index, index, floats, index.long())
+    launch_attention_variants(card, half)
+    launch_layer(half)
+    launch_sampler(half)
 
 
 def main(architecture):
-    compiled, run = [], triton.JITFunction.run
+    launches = []
+    run = triton.JITFunction.run
 
     def compile_only(self, *args, warmup, **options):
         kernel = run(self, *args, warmup=True, **options)
-        compiled.append((kernel.name, kernel.metadata.shared))
+        launches.append(
+            {
+                "name": kernel.name,
+                "shared_bytes": kernel.metadata.shared,
+                "fp_fusion": options.get("enable_fp_fusion"),
+                "positional_arguments": len(args),
+            }
+        )
 
     triton.JITFunction.run = compile_only
     driver = SimpleNamespace(
@@ -91,8 +137,15 @@ def main(architecture):
         get_current_target=lambda: GPUTarget("cuda", architecture, 32),
     )
     triton.runtime.driver.set_active(driver)
-    launch_everything(CARDS[architecture])
-    print(json.dumps({"limit": CARDS[architecture].shared_bytes, "compiled": compiled}))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        launch_everything(CARDS[architecture])
+    report = {
+        "limit": CARDS[architecture].shared_bytes,
+        "launches": launches,
+        "warnings": [f"{warning.filename}: {warning.message}" for warning in caught],
+    }
+    print(json.dumps(report))
 
 
 if __name__ == "__main__":

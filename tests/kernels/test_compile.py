@@ -12,12 +12,13 @@ import pytest
 import minillm_kernels
 from tests.twins import needs_triton
 
-SOURCE = "".join(path.read_text() for path in Path(minillm_kernels.__file__).parent.glob("*.py"))
+PACKAGE = Path(minillm_kernels.__file__).parent
+SOURCE = "".join(path.read_text() for path in PACKAGE.rglob("*.py"))
 
 
 @needs_triton
-@pytest.mark.parametrize("architecture", [75, 80, 86, 90])
-def test_every_kernel_compiles_and_fits_in_shared_memory(architecture):
+@pytest.mark.parametrize("architecture", [75, 80, 86, 89, 90, 100, 120])
+def test_every_kernel_compiles_cleanly_and_fits_in_shared_memory(architecture):
     result = subprocess.run(
         [sys.executable, "-m", "tests.kernels.compile_for", str(architecture)],
         env=os.environ | {"TRITON_INTERPRET": "0"},
@@ -27,10 +28,17 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(architecture):
     )
     assert result.returncode == 0, result.stderr[-4000:]
     report = json.loads(result.stdout.splitlines()[-1])
+    assert report["warnings"] == []
+    # The compiler's C++ passes print their warnings themselves.
+    assert not re.search(r"\bwarning\s*:", result.stderr), result.stderr[-4000:]
+
     expected = set(re.findall(r"def (\w+_kernel)\(", SOURCE))
-    expected -= set() if architecture == 90 else {"matmul_kernel"}  # it is for Hopper alone
-    assert {name for name, _ in report["compiled"]} == expected
-    assert [entry for entry in report["compiled"] if entry[1] > report["limit"]] == []
+    if architecture != 90:
+        expected.remove("matmul_kernel")  # It is for Hopper alone.
+    assert {launch["name"] for launch in report["launches"]} == expected
+    for launch in report["launches"]:
+        assert launch["shared_bytes"] <= report["limit"], launch
+        assert launch["fp_fusion"] is True, launch
 
 
 def test_the_kernels_import_nothing_from_the_engine():
