@@ -12,10 +12,11 @@ import torch.nn.functional as F
 
 from benchmarks.gpu_timing import add_ceilings, microseconds, randn
 from minillm.bench.record import Record
-from minillm.ops.table import TORCH_OPS, triton_ops
+from minillm.ops.table import TORCH_OPS
+from minillm.ops.triton_table import triton_ops
 
 VOCAB, PROMPT, OUTPUT = 151_936, 128, 256
-TWINS = {"triton": triton_ops(fp8_in_torch=False), "torch": TORCH_OPS}
+TWINS = {"triton": triton_ops(products=False, cache_write=True), "torch": TORCH_OPS}
 
 
 def add(record: Record, contenders: dict[str, Callable[[], Any]], moved: int, **row: Any) -> None:
@@ -29,13 +30,13 @@ def sampler(record: Record, num_rows: int) -> None:
         return torch.tensor([values] * num_rows, device="cuda", dtype=dtype).squeeze(1)
 
     def twins(name: str, *arguments: torch.Tensor) -> dict[str, Callable[[], Any]]:
-        return {impl: partial(ops[name], *arguments) for impl, ops in TWINS.items()}
+        return {impl: partial(getattr(ops, name), *arguments) for impl, ops in TWINS.items()}
 
     rows = torch.arange(num_rows, device="cuda", dtype=torch.int32)
     tokens = torch.randint(VOCAB, (num_rows, PROMPT + OUTPUT), device="cuda", dtype=torch.int32)
     lengths = each(PROMPT + OUTPUT, dtype=torch.int32)
     mask, counts = rows.new_empty(num_rows, VOCAB // 32), rows.new_empty(num_rows, VOCAB)
-    TWINS["triton"]["bincount"](rows, tokens, lengths - OUTPUT, lengths, mask, counts)
+    TWINS["triton"].bincount(rows, tokens, lengths - OUTPUT, lengths, mask, counts)
     scores, shape = randn(num_rows, VOCAB, dtype=torch.float32), {"rows": num_rows, "width": VOCAB}
 
     state = scores.clone(), rows, lengths - 1, each(1.1, 0.3, 0.3), mask, counts, tokens, lengths
@@ -60,8 +61,8 @@ def norms(record: Record, num_rows: int, width: int) -> None:
         ("rms_norm", [x], partial(F.rms_norm, x, weight.shape, weight, 1e-6)),
         ("add_rms_norm", [x, residual], partial(add_then_norm, x, residual, weight, 1e-6)),
     ):
-        functions = {impl: ops[name] for impl, ops in TWINS.items()}
-        functions["torch.compile"] = torch.compile(TORCH_OPS[name], dynamic=False)
+        functions = {impl: getattr(ops, name) for impl, ops in TWINS.items()}
+        functions["torch.compile"] = torch.compile(getattr(TORCH_OPS, name), dynamic=False)
         contenders: dict[str, Callable[[], Any]] = {
             impl: partial(function, *inputs, weight, 1e-6) for impl, function in functions.items()
         }

@@ -40,8 +40,9 @@ def decode(llm: LLM) -> None:
 
 @torch.inference_mode()
 def normalise(llm: LLM, x: torch.Tensor) -> None:
+    step = llm.engine.runner.step
     for _ in range(CALLS):
-        llm.engine.runner.model.final_norm(x)
+        step.model.final_norm(step.ops, x)
     torch.cuda.synchronize()
 
 

@@ -5,17 +5,22 @@ import logging
 import os
 from pathlib import Path
 
+import torch
+
 from minillm.engine.engine import Engine
 from minillm.engine.intake import Intake
 from minillm.model.config import ModelConfig, read_config
 from minillm.model.decoder import Decoder
 from minillm.model.files import find_model
+from minillm.model.loader import Loader
 from minillm.model.weights import RandomWeights, Weights
 from minillm.ops import Ops
 from minillm.ops.attention import Attention
 from minillm.ops.kv_cache import FP8
+from minillm.ops.matrix import DenseMatrix
 from minillm.ops.output_cache import OutputCache
-from minillm.ops.table import triton_ops
+from minillm.ops.packing import pack
+from minillm.ops.table import TORCH_OPS, make_ops
 from minillm.ops.triton_support import why_no_triton
 from minillm.options import Options
 from minillm.runner.memory import make_caches, settle_limits
@@ -24,7 +29,7 @@ from minillm.runner.runner import Runner
 from minillm.runner.step import Step
 from minillm.runner.stepper import Stepper
 from minillm.runner.transfer import running_on
-from minillm.speculation.draft_checkpoint import ResizedVocabulary, check_same_tokenizer
+from minillm.speculation.draft_checkpoint import DraftLoader, check_same_tokenizer
 from minillm.speculation.draft_model import DraftModel
 from minillm.speculation.drafter import Drafter
 from minillm.speculation.lookup import PromptLookup
@@ -41,7 +46,7 @@ class Toolkit:
     def __init__(self, options: Options, config: ModelConfig) -> None:
         self.options = options
         self.device = device = options.pick_device()
-        self.dtype = options.pick_dtype(device, overflows_float16=config.gemma)
+        self.dtype = options.pick_dtype(device, overflows_float16=config.family.overflows_float16)
         self.cache_dtype = self.dtype if options.kv_cache_dtype == "auto" else FP8
         on_gpu = device.type == "cuda"
 
@@ -66,22 +71,29 @@ class Toolkit:
         if asked and on_gpu and not can_capture:
             logger.warning("Running eagerly: graphs need Triton's kernels and its attention")
 
-    def make_ops(self) -> Ops:
-        kernels = {}
+    def make_ops(self, config: ModelConfig) -> Ops:
+        ops = TORCH_OPS
         if self.use_triton:
-            # An eager step is bound by the host, which Triton's products would slow.
-            kernels = triton_ops(fp8_in_torch=self.fp8_in_torch, matvec=self.use_graphs)
-        cache = OutputCache(CACHED_OUTPUT_ROWS) if self.options.cache_outputs else None
-        return Ops(self.attention, kernels, self.options.ops or {}, cache)
+            from minillm.ops.triton_table import triton_ops
+
+            ops = triton_ops(products=self.device.type == "cuda", cache_write=not self.fp8_in_torch)
+        return make_ops(
+            dataclasses.replace(ops, attention=self.attention),
+            output_cache=OutputCache(CACHED_OUTPUT_ROWS) if self.options.cache_outputs else None,
+            replaced=self.options.ops or {},
+            gemma=config.family.gemma_norms,
+        )
 
     def load(self, folder: Path, config: ModelConfig, target: ModelConfig) -> Decoder:
         source = RandomWeights if self.options.load_format == "dummy" else Weights
         weights = source(folder, self.device, self.dtype)
+        packs = self.device.type == "cpu" and self.dtype == torch.float32
+        packs = packs and not {"linear", "norm_linear"} & set(self.options.ops or {})
+        loader = Loader(weights, pack if packs else DenseMatrix)
         if config.vocab_size != target.vocab_size:
-            weights = ResizedVocabulary(weights, config.vocab_size)
+            loader = DraftLoader(weights, loader.store, config.vocab_size)
             config = dataclasses.replace(config, vocab_size=target.vocab_size)
-        positions = self.options.max_model_len or target.max_positions
-        return Decoder(self.make_ops(), weights, config, positions)
+        return Decoder(loader, config, self.options.max_model_len or target.max_positions)
 
     def make_stepper(self, step: Step, widths: dict[int, int]) -> Stepper:
         stepper = Stepper(step, widths)
@@ -116,7 +128,11 @@ def assemble(model: str | os.PathLike[str], options: Options) -> Engine:
         state = RequestRows(limits, config.vocab_size, toolkit.device)
         steps = [
             Step(
-                m, make_caches(m, limits, toolkit.cache_dtype), state, options.gather_before_matmul
+                m,
+                toolkit.make_ops(m.config),
+                make_caches(m, limits, toolkit.cache_dtype),
+                state,
+                options.gather_before_matmul,
             )
             for m in models
         ]

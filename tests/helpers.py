@@ -1,8 +1,10 @@
 """Engines on tiny checkpoints, and known values of the real model."""
 
+import platform
 import random
 import sys
 
+import pytest
 import torch
 
 from minillm import LLM, SamplingParams
@@ -13,6 +15,9 @@ PARIS, PARIS_TEXT = "The capital of France is", " Paris. Paris is the largest ci
 PARIS_IDS = [504, 3575, 282, 4649, 314]
 COUNT, COUNT_IDS = "1, 2, 3, 4, 5,", [216, 38, 28, 216, 39, 28, 216, 40, 28, 216]
 RED, RED_IDS = "red green blue red green blue red green blue red", [2382] * 10
+
+# PyTorch's builds for other processors lack the libraries that pack weights.
+needs_x86 = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs x86")
 
 
 def make_llm(model=None, **options):

@@ -13,7 +13,6 @@ from minillm import LLM, SamplingParams
 from minillm.course import HAS_GPU, tiny_model
 from minillm.engine import BlockPool, Scheduler
 from minillm.ops import OP_NAMES
-from minillm.ops.attention.loop import loop_attention
 from minillm.ops.table import TORCH_OPS
 from tests.helpers import (
     assert_baseline,
@@ -151,7 +150,7 @@ def test_a_failed_step_leaves_the_engine_clean_and_the_prefix_cache_empty(error,
     def write_kv(*arguments):
         if failures:
             raise failures.pop()
-        TORCH_OPS["write_kv"](*arguments)
+        TORCH_OPS.write_kv(*arguments)
 
     llm = make_llm(ops={"write_kv": write_kv}, async_scheduling=ahead)
     with pytest.raises(error):
@@ -167,7 +166,7 @@ def test_a_swapped_op_is_called(name):
 
     def spy(*arguments, **options):
         calls.append(options)
-        return TORCH_OPS.get(name, loop_attention)(*arguments, **options)
+        return getattr(TORCH_OPS, name)(*arguments, **options)
 
     swapped = complete(make_llm(model, ops={name: spy}), ids(9), params)
     assert (

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from minillm.course import DEVICE, HAS_TRITON
-from minillm.ops.table import TORCH_OPS, triton_ops
+from minillm.ops.table import TORCH_OPS
 
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
 # The interpreter computes wrongly in bfloat16.
@@ -14,7 +14,11 @@ TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2.5e-2}
 
 
 def op(implementation, name):
-    return (TORCH_OPS if implementation == "torch" else triton_ops(matvec=True))[name]
+    if implementation == "torch":
+        return getattr(TORCH_OPS, name)
+    from minillm.ops.triton_table import triton_ops
+
+    return getattr(triton_ops(products=True, cache_write=True), name)
 
 
 def randn(*shape, dtype=torch.float32):

@@ -1,6 +1,7 @@
 """The engines that can be timed, behind one small interface."""
 
 import importlib
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -73,8 +74,8 @@ class Minillm(OfflineApi):
 
     @property
     def weight_bytes(self) -> int:
-        in_halves = not isinstance(self.llm.engine.runner.model.lm_head, torch.Tensor)
-        return 2 if in_halves else self.dtype.itemsize  # as `lay_out` may pack them for a CPU
+        lm_head = self.llm.engine.runner.model.lm_head  # which a CPU may keep in fewer bytes
+        return lm_head.nbytes // math.prod(lm_head.shape)
 
 
 class Vllm(OfflineApi):

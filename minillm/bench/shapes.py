@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from minillm import LLM
-from minillm.model.config import ARCHITECTURES
+from minillm.model.families import FAMILIES
 
 CONTEXT = 16_384  # holds the longest workload
 TOKEN_IDS = 10_000  # prompts are drawn from below this
@@ -43,7 +43,8 @@ def llama(rope_factor: float) -> dict[str, Any]:
 
 
 def config(family: str, rest: dict[str, Any], *sizes: int) -> dict[str, Any]:
-    named = {"architectures": [ARCHITECTURES[family]], "model_type": family, "hidden_act": "silu"}
+    architecture = FAMILIES[family].architecture
+    named = {"architectures": [architecture], "model_type": family, "hidden_act": "silu"}
     return named | {"torch_dtype": "bfloat16"} | rest | dict(zip(SIZES, sizes, strict=True))
 
 

@@ -16,7 +16,7 @@ from minillm.course.setup import model_name
 from minillm.course.tiny import quiet_transformers
 from minillm.model.files import find_model
 from minillm.ops.noise import gumbel, random_bits
-from minillm.ops.sampling import cutoff_of_row
+from minillm.ops.sampling import cutoff_of
 from minillm.outputs import RequestOutput
 from minillm.sampling_params import SamplingParams
 
@@ -84,7 +84,7 @@ class Reference:
                 final = scores + params.temperature * noise
                 top_k = min(params.top_k, len(scores))
                 filters = params.min_p, top_k, params.top_p
-                cutoff = float(cutoff_of_row(scores, params.temperature, *filters))
+                cutoff = float(cutoff_of(scores, params.temperature, *filters))
             # The edge is a tie only if another score lies within rounding of the cutoff.
             at_edge = (scores - cutoff).abs() <= TIE
             certain = (scores >= cutoff) & ~(at_edge & (at_edge.sum() > 1))

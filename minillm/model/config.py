@@ -4,17 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from minillm.model.families import FAMILIES, Family
 from minillm.model.files import read_json
 from minillm.model.rope import check_rope
 from minillm.validation import check_choice, check_int, check_number
 
-ARCHITECTURES = {
-    "llama": "LlamaForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-    "gemma3_text": "Gemma3ForCausalLM",
-}
 GATES = {"silu": "silu_and_mul", "gelu_pytorch_tanh": "gelu_and_mul"}
 SIZES = (
     "vocab_size",
@@ -29,6 +23,7 @@ UNSUPPORTED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirec
 
 @dataclass(frozen=True)
 class ModelConfig:
+    family: Family
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -45,8 +40,6 @@ class ModelConfig:
     qkv_bias: bool
     output_bias: bool
     mlp_bias: bool
-    qk_norm: bool
-    gemma: bool  # scaled embeddings, Gemma's form of RMSNorm, and norms after each sub-layer too
     tied: bool  # the LM head is the embedding matrix
     eos_token_ids: list[int]
 
@@ -54,31 +47,47 @@ class ModelConfig:
     def num_layers(self) -> int:
         return len(self.layer_types)
 
+    def window_of(self, layer_type: str) -> int | None:
+        return self.window if layer_type == "sliding_attention" else None
+
 
 def read_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
     raw = read_json(path)
-    generation = folder / "generation_config.json"
-    eos = read_json(generation).get("eos_token_id") if generation.exists() else None
-    eos, eos_file = (raw.get("eos_token_id"), path) if eos is None else (eos, generation)
-    eos_ids = eos if isinstance(eos, list) else [] if eos is None else [eos]
-    for token_id in eos_ids:
-        check_int(f"{eos_file}: eos_token_id", token_id)
+    eos_ids = read_eos_ids(folder)
     try:
+        family = find_family(raw)
         check_supported(raw)
-        return from_transformers(with_defaults(raw), eos_ids)
+        return from_transformers(with_defaults(raw), family, eos_ids)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error
 
 
-def check_supported(raw: dict[str, Any]) -> None:
-    family = str(raw.get("model_type"))
-    named = raw.get("architectures") or [ARCHITECTURES.get(family)]
-    if family not in ARCHITECTURES or ARCHITECTURES[family] not in named:
+def read_eos_ids(folder: Path) -> list[int]:
+    for path in (folder / "generation_config.json", folder / "config.json"):
+        eos = read_json(path).get("eos_token_id") if path.exists() else None
+        if eos is not None:
+            eos_ids = eos if isinstance(eos, list) else [eos]
+            for token_id in eos_ids:
+                check_int(f"{path}: eos_token_id", token_id)
+            return eos_ids
+    return []
+
+
+def find_family(raw: dict[str, Any]) -> Family:
+    model_type = str(raw.get("model_type"))
+    family = FAMILIES.get(model_type)
+    named = raw.get("architectures") or [family and family.architecture]
+    if family is None or family.architecture not in named:
+        supported = ", ".join(each.architecture for each in FAMILIES.values())
         raise ValueError(
-            f"unsupported architecture {named[0]} (model_type {family!r}). "
-            f"minillm runs {', '.join(ARCHITECTURES.values())}"
+            f"unsupported architecture {named[0]} (model_type {model_type!r}). "
+            f"minillm runs {supported}"
         )
+    return family
+
+
+def check_supported(raw: dict[str, Any]) -> None:
     for name in ("quantization_config", "quantization"):  # the second is MLX's
         if raw.get(name):
             raise ValueError(f"it sets {name}, but minillm does not run quantised weights")
@@ -99,28 +108,28 @@ def with_defaults(raw: dict[str, Any]) -> Any:
         raise ValueError(f"transformers refuses it: {error}") from error
 
 
-def from_transformers(hf: Any, eos_ids: list[int]) -> ModelConfig:
-    family, gemma = hf.model_type, hf.model_type == "gemma3_text"
-    activation = hf.hidden_activation if gemma else hf.hidden_act
+def from_transformers(hf: Any, family: Family, eos_ids: list[int]) -> ModelConfig:
+    def decide(choice: bool | str) -> bool:
+        return getattr(hf, choice) if isinstance(choice, str) else choice
+
+    activation = getattr(hf, family.activation)
     check_choice("the activation", activation, GATES)
-    head_dim = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
     check_int("num_key_value_heads", hf.num_key_value_heads, 1)
     check_number("rms_norm_eps", hf.rms_norm_eps, 0, 1)
     if hf.num_attention_heads % hf.num_key_value_heads:
         raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
-    window = None if family == "llama" else hf.sliding_window
-    if family == "llama" or not getattr(hf, "layer_types", None):  # Mistral's may have none
-        layer_types = ["sliding_attention" if window else "full_attention"] * hf.num_hidden_layers
-    else:
-        layer_types = list(hf.layer_types)
-    if "sliding_attention" in layer_types or family == "mistral":
-        check_int("sliding_window", window, 1, optional="sliding_attention" not in layer_types)
-    rope = {kind: hf.rope_parameters[kind] if gemma else hf.rope_parameters for kind in layer_types}
-    for kind, parameters in rope.items():
-        check_choice("each of layer_types", kind, ["full_attention", "sliding_attention"])
-        check_rope(parameters)
-    attention_bias = family not in ("mistral", "qwen2") and hf.attention_bias
+    head_dim = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
+    scale_size = head_dim
+    if family.attention_scale_size:
+        scale_size = getattr(hf, family.attention_scale_size)
+    layer_types, window = read_windows(hf, family)
+    rope = {}
+    for layer_type in layer_types:
+        parameters = hf.rope_parameters
+        rope[layer_type] = parameters[layer_type] if family.rope_by_layer_type else parameters
+        check_rope(rope[layer_type])
     return ModelConfig(
+        family=family,
         vocab_size=hf.vocab_size,
         hidden_size=hf.hidden_size,
         intermediate_size=hf.intermediate_size,
@@ -129,16 +138,30 @@ def from_transformers(hf: Any, eos_ids: list[int]) -> ModelConfig:
         head_dim=head_dim,
         max_positions=hf.max_position_embeddings,
         norm_eps=hf.rms_norm_eps,
-        attention_scale=(hf.query_pre_attn_scalar if gemma else head_dim) ** -0.5,
+        attention_scale=scale_size**-0.5,
         gate=GATES[activation],
         layer_types=layer_types,
         window=window,
         rope=rope,
-        qkv_bias=attention_bias or family == "qwen2",
-        output_bias=attention_bias,
-        mlp_bias=family == "llama" and hf.mlp_bias,
-        qk_norm=gemma or family == "qwen3",
-        gemma=gemma,
+        qkv_bias=decide(family.qkv_bias),
+        output_bias=decide(family.output_bias),
+        mlp_bias=decide(family.mlp_bias),
         tied=hf.tie_word_embeddings,
         eos_token_ids=eos_ids,
     )
+
+
+def read_windows(hf: Any, family: Family) -> tuple[list[str], int | None]:
+    """Each layer's type, and the window of those that slide."""
+    full = ["full_attention"] * hf.num_hidden_layers
+    if not family.may_have_window:
+        return full, None
+    layer_types = getattr(hf, "layer_types", None)
+    if not layer_types:  # as in Mistral, where a window is for every layer
+        sliding = ["sliding_attention"] * hf.num_hidden_layers
+        layer_types = full if hf.sliding_window is None else sliding
+    for layer_type in layer_types:
+        check_choice("each of layer_types", layer_type, ["full_attention", "sliding_attention"])
+    if "sliding_attention" in layer_types:
+        check_int("sliding_window", hf.sliding_window, 1)
+    return list(layer_types), hf.sliding_window

@@ -63,7 +63,8 @@ def is_complete(folder: Path, weights: bool) -> bool:
 
 def weight_files(folder: Path) -> list[Path]:
     """The files that should hold the weights, whether or not they exist."""
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    single = folder / "model.safetensors"
+    index = folder / "model.safetensors.index.json"
     if single.exists() or not index.exists():
         return [single]
     shards = read_json(index).get("weight_map")

@@ -28,12 +28,14 @@ def frequencies(parameters: dict[str, Any], head_dim: int) -> Tensor:
         return slowed
     # llama3 slows the pairs that turned few times in the training context, and blends between.
     turns = parameters["original_max_position_embeddings"] * plain / (2 * math.pi)
-    few, many = parameters["low_freq_factor"], parameters["high_freq_factor"]
+    few = parameters["low_freq_factor"]
+    many = parameters["high_freq_factor"]
     return torch.lerp(slowed, plain, ((turns - few) / (many - few)).clamp(0, 1))
 
 
 def rope_table(parameters: dict[str, Any], head_dim: int, num_positions: int) -> Tensor:
     """Cosines and signed sines, as `ops.rope` takes them: [2, positions, 1, dim]."""
     angles = torch.outer(torch.arange(num_positions).float(), frequencies(parameters, head_dim))
-    cos, sin = angles.cos(), angles.sin()
+    cos = angles.cos()
+    sin = angles.sin()
     return torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)]).unsqueeze(2)

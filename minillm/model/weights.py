@@ -1,5 +1,6 @@
 """Where the decoder's tensors come from: safetensors files, or a random generator."""
 
+import math
 from pathlib import Path
 
 import torch
@@ -13,7 +14,9 @@ class Weights:
     """A checkpoint. The decoder takes tensors by name, and `finish` checks that none is left."""
 
     def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
-        self.folder, self.device, self.dtype = folder, device, dtype
+        self.folder = folder
+        self.device = device
+        self.dtype = dtype
         self.untaken: dict[str, Path] = {}
         for path in weight_files(folder):
             if not path.exists():
@@ -24,10 +27,14 @@ class Weights:
             except SafetensorError as error:
                 raise ValueError(f"{path} is truncated or damaged: {error}") from None
 
+    def has(self, name: str) -> bool:
+        return name in self.untaken
+
     def take(self, name: str, *shape: int) -> Tensor:
-        if (packed := name.removesuffix("weight") + "qweight") in self.untaken:
+        packed = name.removesuffix("weight") + "qweight"
+        if self.has(packed):
             raise ValueError(f"the checkpoint has {packed}: minillm does not run quantised weights")
-        if name not in self.untaken:
+        if not self.has(name):
             raise ValueError(f"the checkpoint in {self.folder} is missing the weight {name}")
         tensor = self._read(name)
         if not tensor.is_floating_point() or tensor.element_size() < 2:
@@ -36,16 +43,19 @@ class Weights:
             raise ValueError(
                 f"{name} has shape {tuple(tensor.shape)}, but config.json implies {shape}"
             )
-        return tensor.to(self.device, self.dtype, copy=True)  # a copy lets the file be unmapped
+        weight = tensor.to(self.device, self.dtype, copy=True)  # a copy lets the file be unmapped
+        if is_finite(weight):
+            return weight
+        if is_finite(tensor):
+            raise ValueError(f"{name} has numbers too large for {self.dtype}: try another dtype")
+        raise ValueError(f"the checkpoint in {self.folder} has NaN or infinity in {name}")
 
     def take_scale(self, name: str) -> float:
         """A scale for the FP8 cache, which few checkpoints have."""
-        return float(self._read(name)) if name in self.untaken else 1.0
-
-    def check_tied(self, name: str, twin: Tensor) -> None:
-        """Some checkpoints store a tied matrix twice, which is fine if the two agree."""
-        if name in self.untaken and not torch.equal(self.take(name, *twin.shape), twin):
-            raise ValueError(f"tie_word_embeddings is set, but {name} differs from the embeddings")
+        scale = float(self._read(name)) if self.has(name) else 1.0
+        if not math.isfinite(scale):
+            raise ValueError(f"the checkpoint in {self.folder} has NaN or infinity in {name}")
+        return scale
 
     def finish(self) -> None:
         # Older checkpoints store RoPE's frequencies, which follow from the config.
@@ -61,11 +71,18 @@ class Weights:
             return file.get_tensor(name)
 
 
+def is_finite(tensor: Tensor) -> bool:
+    """The extremes show it, NaN included, and finding them takes no copy."""
+    return all(math.isfinite(extreme) for extreme in tensor.aminmax())
+
+
 class RandomWeights(Weights):
     """For measuring speed with no download. Not zeros, on which a GPU runs too fast."""
 
     def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
-        self.folder, self.device, self.dtype = folder, device, dtype
+        self.folder = folder
+        self.device = device
+        self.dtype = dtype
         self.untaken = {}
         self.generator = torch.Generator(device).manual_seed(0)
 

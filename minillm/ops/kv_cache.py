@@ -37,7 +37,8 @@ def write_kv(key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
     """key and value: [tokens, kv_heads, dim]. slots: [2, tokens], a block and a place in it."""
     blocks, offsets = slots.unbind()
     if cache.keys.dtype == FP8:
-        key, value = to_fp8(key, cache.key_scale), to_fp8(value, cache.value_scale)
+        key = to_fp8(key, cache.key_scale)
+        value = to_fp8(value, cache.value_scale)
     cache.keys[blocks, :, offsets] = key
     cache.values[blocks, :, offsets] = value
 
@@ -55,12 +56,13 @@ def rope_and_cache(
     norm: Callable[..., Tensor] = rms_norm,
     rope: Callable[..., Tensor] = rope,
     write_kv: Callable[..., None] = write_kv,
-    **form: Any,  # the options of rms_norm
+    **norm_options: Any,  # the keywords of rms_norm
 ) -> tuple[Tensor, Tensor]:
     """Everything between the QKV product and attention. Returns the turned query and key."""
     if norm_weights is not None:
-        query = norm(query, norm_weights[0], eps, **form)
-        key = norm(key, norm_weights[1], eps, **form)
-    query, key = rope(query, rotation), rope(key, rotation)
+        query = norm(query, norm_weights[0], eps, **norm_options)
+        key = norm(key, norm_weights[1], eps, **norm_options)
+    query = rope(query, rotation)
+    key = rope(key, rotation)
     write_kv(key, value, cache, slots)
     return query, key

@@ -17,7 +17,7 @@ def mix(x: Tensor) -> Tensor:
 
 
 def random_bits(seeds: Tensor, positions: Tensor, vocab_size: int) -> Tensor:
-    """From int64 seeds and int32 positions, both [rows], to int32 [rows, vocab_size]."""
+    """From int64 seeds and int32 positions, both [logits], to int32 [logits, vocab_size]."""
     keys = mix(seeds.int() ^ mix(positions + mix((seeds >> 32).int() + 1)))
     token_ids = torch.arange(vocab_size, device=seeds.device, dtype=torch.int32)
     return mix(keys[:, None] + mix(token_ids))

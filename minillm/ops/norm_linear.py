@@ -7,15 +7,16 @@ from torch import Tensor
 
 from minillm.ops.activations import gelu_and_mul, silu_and_mul
 from minillm.ops.linear import linear
+from minillm.ops.matrix import Matrix
 from minillm.ops.norms import add_rms_norm, rms_norm
 
 
 def norm_linear(
-    x: Tensor,
+    x: Tensor,  # [tokens, hidden]
     residual: Tensor | None,  # None in the first layer
     norm_weight: Tensor,
     eps: float,
-    weight: Any,
+    weight: Tensor | Matrix,  # [outputs, hidden]
     bias: Tensor | None,
     gate: str | None,  # "silu_and_mul" or "gelu_and_mul"
     *,
@@ -24,13 +25,14 @@ def norm_linear(
     linear: Callable[..., Tensor] = linear,
     silu: Callable[..., Tensor] = silu_and_mul,
     gelu: Callable[..., Tensor] = gelu_and_mul,
-    **form: Any,  # the options of rms_norm
+    **norm_options: Any,  # the keywords of rms_norm
 ) -> tuple[Tensor, Tensor]:
     """Returns the result, and the new residual."""
     if residual is None:
-        x, residual = norm(x, norm_weight, eps, **form), x
+        residual = x
+        x = norm(x, norm_weight, eps, **norm_options)
     else:
-        x, residual = add_norm(x, residual, norm_weight, eps, **form)
+        x, residual = add_norm(x, residual, norm_weight, eps, **norm_options)
     x = linear(x, weight, bias)
     if gate is not None:
         x = silu(x) if gate == "silu_and_mul" else gelu(x)

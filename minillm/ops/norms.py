@@ -40,14 +40,14 @@ def add_rms_norm(
     residual_alpha: float = 1.0,
     out: tuple[Tensor, Tensor] | None = None,
     norm: Callable[..., Tensor] = rms_norm,
-    **form: Any,  # the options of rms_norm
+    **norm_options: Any,  # the keywords of rms_norm
 ) -> tuple[Tensor, Tensor]:
     """The norm of `x + residual_alpha * residual`, and that sum, which is rounded first."""
     check_residual(x, residual, out and out[1])
     if residual_alpha != 1:
         residual = residual_alpha * residual.float()
     if out is None:
-        total = (x + residual).type_as(x)
-        return norm(total, weight, eps, **form), total
-    total = torch.add(x, residual, out=out[1])
-    return norm(total, weight, eps, out=out[0], **form), total
+        summed = (x + residual).type_as(x)
+        return norm(summed, weight, eps, **norm_options), summed
+    summed = torch.add(x, residual, out=out[1])
+    return norm(summed, weight, eps, out=out[0], **norm_options), summed

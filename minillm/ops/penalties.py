@@ -1,6 +1,6 @@
 """Repetition (CTRL: Keskar et al., 2019), frequency and presence penalties.
 
-Each request row has one bit per token of the vocabulary that says whether the prompt holds it,
+Each request's row has one bit per token of the vocabulary that says whether the prompt holds it,
 and a count of how often the output does.
 """
 
@@ -20,12 +20,12 @@ def unpack_bits(words: Tensor, size: int) -> Tensor:
 
 
 def bincount(
-    rows: Tensor,  # [admitted requests]: the request rows to build
-    tokens: Tensor,  # [request rows, max_model_len]
-    prompt_lens: Tensor,  # [request rows]
-    lengths: Tensor,  # [request rows]: prompt and output together
-    prompt_mask: Tensor,  # [request rows, ceil(vocabulary / 32)], overwritten for `rows`
-    counts: Tensor,  # [request rows, vocabulary], likewise
+    rows: Tensor,  # [admitted requests]: the rows to build
+    tokens: Tensor,  # [rows, max_model_len]
+    prompt_lens: Tensor,  # [rows]
+    lengths: Tensor,  # [rows]: prompt and output together
+    prompt_mask: Tensor,  # [rows, ceil(vocabulary / 32)], overwritten for `rows`
+    counts: Tensor,  # [rows, vocabulary], likewise
 ) -> None:
     vocab = counts.shape[1]
     for row in rows.tolist():
@@ -36,10 +36,10 @@ def bincount(
 
 
 def apply_penalties(
-    scores: Tensor,  # [logits rows, vocabulary], float32, changed in place
-    rows: Tensor,  # [logits rows]: the request row of each
-    positions: Tensor,  # [logits rows]: the position that each was computed at
-    penalties: Tensor,  # [request rows, 3]: repetition, frequency, presence
+    scores: Tensor,  # [logits, vocabulary], float32, changed in place
+    rows: Tensor,  # [logits]: the row of each
+    positions: Tensor,  # [logits]: the position that each was computed at
+    penalties: Tensor,  # [rows, 3]: repetition, frequency, presence
     prompt_mask: Tensor,
     counts: Tensor,
     tokens: Tensor,
@@ -49,14 +49,18 @@ def apply_penalties(
     active = ((chosen[:, 0] != 1) | (chosen[:, 1:] != 0).any(-1)).nonzero().flatten()
     if len(active) == 0:
         return
-    rows, positions, x = rows[active], positions[active], scores[active]
+    rows = rows[active]
+    positions = positions[active]
+    x = scores[active]
     repetition, frequency, presence = chosen[active].split(1, dim=-1)
 
     count = counts[rows]  # a copy, so the drafts below leave no trace
+    # Drafts lie after a row's committed tokens. Those up to a position count for its logits.
     num_drafts = positions + 1 - lengths[rows]
     for draft in range(int(num_drafts.max())):
-        has = (num_drafts > draft).nonzero().flatten()
-        count[has, tokens[rows[has], lengths[rows[has]] + draft]] += 1
+        follows = (num_drafts > draft).nonzero().flatten()
+        own_rows = rows[follows]
+        count[follows, tokens[own_rows, lengths[own_rows] + draft]] += 1
 
     seen = unpack_bits(prompt_mask[rows], scores.shape[1]) | (count > 0)
     x = torch.where(seen, torch.where(x > 0, x / repetition, x * repetition), x)

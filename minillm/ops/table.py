@@ -1,36 +1,84 @@
-"""Which implementation of each operation an engine runs."""
+"""The table of operations that an engine calls, and how it is filled in.
 
-from collections.abc import Callable, Mapping
+It starts as PyTorch's definitions or their Triton twins. Then the norms and gates get cached
+outputs, and the user's own functions take their places. One rule covers fusions: if a part of one
+has been replaced, the fusion becomes its definition, which calls the parts one by one. So with
+`ops={"rms_norm": mine}`, `norm_linear` is no longer one kernel, but `mine`, a product and a gate.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
 from minillm.ops import activations, kv_cache, linear, norms, penalties, sampling, tokens
+from minillm.ops.attention.interface import AttentionSpec
+from minillm.ops.attention.loop import loop_attention
+from minillm.ops.batch import Batch
+from minillm.ops.kv_cache import KVCache
+from minillm.ops.matrix import Matrix
 from minillm.ops.norm_linear import norm_linear
 from minillm.ops.output_cache import OutputCache
 
-Op = Callable[..., Any]
+Pair = tuple[Tensor, Tensor]
+Result = TypeVar("Result")
 
-TORCH_OPS: Mapping[str, Op] = {
-    "linear": linear.linear,
-    "rms_norm": norms.rms_norm,
-    "add_rms_norm": norms.add_rms_norm,
-    "silu_and_mul": activations.silu_and_mul,
-    "gelu_and_mul": activations.gelu_and_mul,
-    "norm_linear": norm_linear,
-    "rope": kv_cache.rope,
-    "write_kv": kv_cache.write_kv,
-    "rope_and_cache": kv_cache.rope_and_cache,
-    "read_tokens": tokens.read_tokens,
-    "commit": tokens.commit,
-    "bincount": penalties.bincount,
-    "apply_penalties": penalties.apply_penalties,
-    "find_cutoffs": sampling.find_cutoffs,
-    "sample": sampling.sample,
-}
-OP_NAMES = (*TORCH_OPS, "attention")
-# The plain operations that each fusion is made of, by the keyword that its definition has for them.
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Ops:
+    """The definitions in TORCH_OPS name the arguments and give their shapes."""
+
+    read_tokens: Callable[[Tensor, Tensor, Tensor, Tensor, int], Pair]
+    rms_norm: Callable[[Tensor, Tensor, float], Tensor]
+    add_rms_norm: Callable[[Tensor, Tensor, Tensor, float], Pair]
+    linear: Callable[[Tensor, Matrix, Tensor | None], Tensor]
+    linear_into: Callable[[Tensor, Matrix, Tensor], Tensor]
+    silu_and_mul: Callable[[Tensor], Tensor]
+    gelu_and_mul: Callable[[Tensor], Tensor]
+    norm_linear: Callable[
+        [Tensor, Tensor | None, Tensor, float, Matrix, Tensor | None, str | None], Pair
+    ]
+    rope: Callable[[Tensor, Tensor], Tensor]
+    write_kv: Callable[[Tensor, Tensor, KVCache, Tensor], None]
+    rope_and_cache: Callable[
+        [Tensor, Tensor, Tensor, Tensor, KVCache, Tensor, Pair | None, float], Pair
+    ]
+    attention: Callable[[Tensor, Tensor, Tensor, KVCache, Batch, AttentionSpec], Tensor]
+    widen: Callable[[Tensor], Pair]
+    bincount: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], None]
+    apply_penalties: Callable[
+        [Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], None
+    ]
+    find_cutoffs: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+    sample: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+    commit: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+
+
+TORCH_OPS = Ops(
+    read_tokens=tokens.read_tokens,
+    rms_norm=norms.rms_norm,
+    add_rms_norm=norms.add_rms_norm,
+    linear=linear.linear,
+    linear_into=linear.linear_into,
+    silu_and_mul=activations.silu_and_mul,
+    gelu_and_mul=activations.gelu_and_mul,
+    norm_linear=norm_linear,
+    rope=kv_cache.rope,
+    write_kv=kv_cache.write_kv,
+    rope_and_cache=kv_cache.rope_and_cache,
+    attention=loop_attention,
+    widen=sampling.widen,
+    bincount=penalties.bincount,
+    apply_penalties=penalties.apply_penalties,
+    find_cutoffs=sampling.find_cutoffs,
+    sample=sampling.sample,
+    commit=tokens.commit,
+)
+# Those that a user may replace. Their signatures are public, so the other two are kept back.
+OP_NAMES = tuple(name for name in Ops.__dataclass_fields__ if name not in ("linear_into", "widen"))
+# The parts of each fusion, by the keyword that its definition has for them. Inner ones come first.
 FUSIONS = {
     "add_rms_norm": {"norm": "rms_norm"},
     "rope_and_cache": {"norm": "rms_norm", "rope": "rope", "write_kv": "write_kv"},
@@ -42,63 +90,102 @@ FUSIONS = {
         "gelu": "gelu_and_mul",
     },
 }
-CACHED_OPS = ("rms_norm", "add_rms_norm", "silu_and_mul", "gelu_and_mul")
 
 
-def triton_ops(*, fp8_in_torch: bool = False, matvec: bool = False) -> dict[str, Op]:
-    """`rope` and `write_kv` exist only fused. `matvec` turns on all of our own products."""
-    from minillm_kernels import activations, kv_cache, norms, penalties, sampling, tokens
-
-    ops: dict[str, Op] = {
-        "rms_norm": norms.rms_norm,
-        "add_rms_norm": norms.add_rms_norm,
-        "silu_and_mul": activations.silu_and_mul,
-        "gelu_and_mul": activations.gelu_and_mul,
-        "read_tokens": tokens.read_tokens,
-        "commit": tokens.commit,
-        "bincount": penalties.bincount,
-        "apply_penalties": penalties.apply_penalties,
-        "find_cutoffs": sampling.find_cutoffs,
-        "sample": sampling.sample,
-    }
-    if not fp8_in_torch:
-        ops["rope_and_cache"] = kv_cache.rope_and_cache
-    if matvec:
-        from minillm_kernels.linear import linear, norm_linear
-
-        ops |= {"linear": linear, "norm_linear": norm_linear}
+def make_ops(
+    ops: Ops,
+    *,
+    output_cache: OutputCache | None,
+    replaced: Mapping[str, Callable[..., Any]],
+    gemma: bool,
+) -> Ops:
+    """One model's table, from TORCH_OPS or its Triton twin."""
+    if output_cache is not None:
+        ops = with_cached_outputs(ops, output_cache)
+    ops = with_replaced(ops, replaced)
+    ops = with_fusions_joined(ops, replaced.keys())
+    if gemma:
+        ops = with_gemma_norms(ops)
     return ops
 
 
-class Ops:
-    """One engine's operations, as attributes: `ops.rms_norm(x, weight, eps)`."""
+def with_cached_outputs(ops: Ops, cache: OutputCache) -> Ops:
+    return replace(
+        ops,
+        rms_norm=cache.wrap("rms_norm", ops.rms_norm),
+        add_rms_norm=cache.wrap("add_rms_norm", ops.add_rms_norm),
+        silu_and_mul=cache.wrap("silu_and_mul", ops.silu_and_mul),
+        gelu_and_mul=cache.wrap("gelu_and_mul", ops.gelu_and_mul),
+    )
 
-    def __init__(
-        self,
-        attention: Op,
-        kernels: Mapping[str, Op],  # faster twins of some of TORCH_OPS
-        replaced: Mapping[str, Op],  # the user's own
-        output_cache: OutputCache | None,
-    ) -> None:
-        table = {**TORCH_OPS, "attention": attention, **kernels, **replaced}
-        unfused = {name for name, parts in FUSIONS.items() if replaced.keys() & parts.values()}
-        if output_cache is not None:  # a user's function, alone or within ours, gets no `out`
-            ours = [name for name in CACHED_OPS if name not in replaced and name not in unfused]
-            table |= {name: output_cache.wrap(name, table[name]) for name in ours}
-        for name in [name for name in FUSIONS if name not in replaced]:
-            composed = partial(TORCH_OPS[name], **{k: table[op] for k, op in FUSIONS[name].items()})
-            if name in unfused or name not in (*kernels, *CACHED_OPS):
-                table[name] = composed
-            elif name == "norm_linear":
-                steps = {k: table[op] for k, op in FUSIONS[name].items() if k != "linear"}
-                table[name] = partial(table[name], **steps)
-        self.output_cache = output_cache
-        self._own_linear = not replaced.keys() & {"linear", "norm_linear"}
-        vars(self).update(table)
 
-    def __getattr__(self, name: str) -> Op:  # reached only for a name that is not in the table
-        raise AttributeError(f"there is no operation {name!r}")
+def with_replaced(ops: Ops, replaced: Mapping[str, Callable[..., Any]]) -> Ops:
+    """A user's function gets plain matrices, and no buffer to write to."""
+    ops = replace(ops, **replaced)
+    if "linear" in replaced:
+        product = dense_linear(replaced["linear"])
+        ops = replace(
+            ops, linear=product, linear_into=lambda x, weight, _: product(x, weight, None)
+        )
+    if "norm_linear" in replaced:
+        ops = replace(ops, norm_linear=dense_norm_linear(replaced["norm_linear"]))
+    return ops
 
-    def lay_out(self, weight: Tensor) -> Any:
-        """A user's `linear` gets the plain matrix."""
-        return linear.lay_out(weight) if self._own_linear else weight
+
+def with_fusions_joined(ops: Ops, replaced: Collection[str]) -> Ops:
+    """Hand each fusion the parts that it calls."""
+    for name, part_names in FUSIONS.items():
+        if name in replaced:
+            continue
+        fusion = getattr(ops, name)
+        definition = getattr(TORCH_OPS, name)
+        parts = {keyword: getattr(ops, part) for keyword, part in part_names.items()}
+        if fusion is definition or replaced_parts(name, replaced):
+            fusion = partial(definition, **parts)
+        elif name == "norm_linear":  # the kernels' product, around which the rest may run apart
+            del parts["linear"]
+            fusion = partial(fusion, **parts)
+        ops = replace(ops, **{name: fusion})
+    return ops
+
+
+def replaced_parts(fusion: str, replaced: Collection[str]) -> list[str]:
+    return [part for part in FUSIONS.get(fusion, {}).values() if part in replaced]
+
+
+def with_gemma_norms(ops: Ops) -> Ops:
+    def for_gemma(op: Callable[..., Result]) -> Callable[..., Result]:
+        return partial(op, gemma=True)
+
+    return replace(
+        ops,
+        rms_norm=for_gemma(ops.rms_norm),
+        add_rms_norm=for_gemma(ops.add_rms_norm),
+        norm_linear=for_gemma(ops.norm_linear),
+        rope_and_cache=for_gemma(ops.rope_and_cache),
+    )
+
+
+def dense_linear(
+    op: Callable[[Tensor, Tensor, Tensor | None], Tensor],
+) -> Callable[[Tensor, Matrix, Tensor | None], Tensor]:
+    """For a `linear` that knows only plain tensors."""
+    return lambda x, weight, bias: op(x, weight.dense(), bias)
+
+
+def dense_norm_linear(op: Callable[..., Pair]) -> Callable[..., Pair]:
+    """For a `norm_linear` that knows only plain tensors."""
+
+    def with_dense_weight(
+        x: Tensor,
+        residual: Tensor | None,
+        norm_weight: Tensor,
+        eps: float,
+        weight: Matrix,
+        bias: Tensor | None,
+        gate: str | None,
+        **options: Any,
+    ) -> Pair:
+        return op(x, residual, norm_weight, eps, weight.dense(), bias, gate, **options)
+
+    return with_dense_weight

@@ -97,4 +97,7 @@ def make_caches(model: Decoder, limits: Limits, dtype: torch.dtype) -> list[KVCa
     config, spare = model.config, 1  # the block that a graph's padding writes to
     shape = (limits.num_blocks + spare, config.num_kv_heads, limits.block_size, config.head_dim)
     pairs = [model.embeddings.new_empty((2, *shape), dtype=dtype) for _ in model.layers]
-    return [KVCache(*kv, *layer.kv_scales) for kv, layer in zip(pairs, model.layers, strict=True)]
+    return [
+        KVCache(*kv, layer.attention.key_scale, layer.attention.value_scale)
+        for kv, layer in zip(pairs, model.layers, strict=True)
+    ]

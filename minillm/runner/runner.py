@@ -66,7 +66,7 @@ class Runner:
         self.stepper.close()
 
     def launch(self, plan: Plan, before_step: Callable[[Plan], None] | None) -> Launched:
-        self.state.update(plan, self.model.ops)
+        self.state.update(plan, self.step.ops)
         if before_step is not None:
             before_step(plan)
         # Decodes first, and of those the longest first, so that none is left running alone.

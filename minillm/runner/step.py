@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from minillm.model.decoder import Decoder
+from minillm.ops import Ops
 from minillm.ops.attention import Batch, KVCache
 from minillm.runner.inputs import Indices, StepInputs
 from minillm.runner.rows import RequestRows
@@ -22,18 +23,19 @@ class StepResult(NamedTuple):
 @dataclass
 class Step:
     model: Decoder
+    ops: Ops
     caches: list[KVCache]
     state: RequestRows
     gather_before_matmul: bool = True
     drafts_only: bool = False  # a draft model's tokens are placed in the row, but not committed
 
     def __call__(self, inputs: StepInputs, at: Indices) -> StepResult:
-        model, ops, state = self.model, self.model.ops, self.state
+        model, ops, state = self.model, self.ops, self.state
         token_ids, slots = ops.read_tokens(
             state.tokens, state.block_tables, at.token_rows, at.positions, state.block_size
         )
-        hidden = model(token_ids, at.positions, self.caches, self.batch(inputs, at, slots))
-        all_logits = None if self.gather_before_matmul else model.logits(hidden)
+        hidden = model(ops, token_ids, self.caches, self.batch(inputs, at, slots))
+        all_logits = None if self.gather_before_matmul else model.logits(ops, hidden)
         logits = self.logits_at(at.sampled, hidden, all_logits)
         if len(logits) == 0:  # every chunk ends in mid-prompt
             return StepResult(hidden, all_logits, logits, at.sampled)
@@ -52,10 +54,10 @@ class Step:
             return all_logits.index_select(0, index)
         if len(index) == 0:
             return hidden.new_empty(0, self.state.vocab_size)
-        return self.model.logits(hidden.index_select(0, index))
+        return self.model.logits(self.ops, hidden.index_select(0, index))
 
     def sample(self, logits: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
-        ops, state = self.model.ops, self.state
+        ops, state = self.ops, self.state
         scores = logits.to(torch.float32, copy=True)
         history = state.prompt_mask, state.counts, state.tokens, state.lengths
         ops.apply_penalties(scores, rows, positions, state.penalties, *history)
@@ -70,6 +72,7 @@ class Step:
             device_seq_lens=at.seq_lens,
             rows=at.seq_rows,
             block_tables=self.state.block_tables,
+            positions=at.positions,
             slots=slots,
             num_decodes=inputs.num_decodes,
             decode_width=inputs.decode_width,

@@ -41,7 +41,7 @@ class Stepper:
     def warm_up(self) -> None:
         """Compile what only eager steps use, so that no request waits for it."""
         state = self.step.state
-        state.count_tokens([state.spare_row], self.step.model.ops)
+        state.count_tokens([state.spare_row], self.step.ops)
         lengths = [max(self.widths) + 2]
         if self.step.drafts_only:  # which has no prefill graphs to compile the longer products
             lengths += [min(PREFILL_TOKENS), max(PREFILL_TOKENS)]

@@ -1,18 +1,23 @@
 """Making sure that a draft's token ids mean what the target's do."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import torch.nn.functional as F
 from torch import Tensor
 
+from minillm.model.loader import EMBEDDINGS, LM_HEAD, Loader
 from minillm.model.weights import Weights
+from minillm.ops.matrix import Matrix
 from minillm.text.tokenizer import Tokenizer, has_tokenizer
 
 
 def check_same_tokenizer(target: Path, draft: Path, target_size: int, draft_size: int) -> None:
     if has_tokenizer(target) and has_tokenizer(draft):
-        ours, theirs = Tokenizer(target).hf.get_vocab(), Tokenizer(draft).hf.get_vocab()
-        if differing := {token for token, _ in ours.items() ^ theirs.items()}:
+        target_vocabulary = Tokenizer(target).hf.get_vocab()
+        draft_vocabulary = Tokenizer(draft).hf.get_vocab()
+        differing = {token for token, _ in target_vocabulary.items() ^ draft_vocabulary.items()}
+        if differing:
             raise ValueError(
                 f"the draft in {draft} has another tokenizer than the model: {len(differing)} "
                 f"tokens are missing from one or have other ids, such as {min(differing)!r}"
@@ -24,15 +29,18 @@ def check_same_tokenizer(target: Path, draft: Path, target_size: int, draft_size
         )
 
 
-class ResizedVocabulary(Weights):
-    """A draft's weights, with its vocabulary's padding cut or extended to match the target's."""
+class DraftLoader(Loader):
+    """Cuts or extends the padding of a draft's vocabulary, to match the target's."""
 
-    def __init__(self, weights: Weights, stored_size: int) -> None:
-        vars(self).update(vars(weights))
-        self.weights, self.stored_size = weights, stored_size
+    def __init__(
+        self, weights: Weights, store: Callable[[Tensor], Matrix], stored_vocab_size: int
+    ) -> None:
+        super().__init__(weights, store)
+        self.stored_vocab_size = stored_vocab_size
 
     def take(self, name: str, *shape: int) -> Tensor:
-        if name not in ("model.embed_tokens.weight", "lm_head.weight"):
-            return self.weights.take(name, *shape)
-        stored = self.weights.take(name, self.stored_size, shape[1])
-        return F.pad(stored, (0, 0, 0, shape[0] - self.stored_size))
+        if name not in (EMBEDDINGS, LM_HEAD):
+            return super().take(name, *shape)
+        vocab_size, hidden = shape
+        stored = super().take(name, self.stored_vocab_size, hidden)
+        return F.pad(stored, (0, 0, 0, vocab_size - self.stored_vocab_size))

@@ -3,6 +3,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import torch.nn.functional as F
 
 from minillm import LLM, SamplingParams
 from minillm.bench.contenders import Minillm
@@ -11,9 +12,9 @@ from minillm.bench.shapes import SHAPES, write_shape
 from minillm.bench.workloads import GREEDY, WORKLOADS, Ask, Workload
 from minillm.cli import BENCH_FLAGS, main
 from minillm.course import tiny_model
+from minillm.flags import DEFAULT_MODEL
 from minillm.model.config import read_config
-from minillm.ops.linear import pack_halves, works
-from tests.helpers import make_llm
+from tests.helpers import make_llm, needs_x86
 
 
 def bench(tmp_path, *flags):
@@ -41,7 +42,30 @@ def test_transformers_never_drops_a_penalty(tmp_path):
     assert all("skipped" in row for row in saved["rows"][1:])
 
 
-def test_vllm_gets_the_same_calls_and_a_cut_run_keeps_its_rows(tmp_path, monkeypatch):
+def test_vllm_gets_the_same_calls_as_minillm(tmp_path, monkeypatch):
+    calls = []
+
+    class Recording(LLM):
+        def __init__(self, model, **options):
+            calls.append((str(model), options))
+            super().__init__(model, **options)
+
+        def generate(self, prompts, params, **options):
+            calls.append((prompts, params, options))
+            return super().generate(prompts, params, **options)
+
+    vllm = SimpleNamespace(LLM=Recording, SamplingParams=SamplingParams, __version__="0.0.1")
+    monkeypatch.setitem(sys.modules, "vllm", vllm)
+    monkeypatch.setattr("minillm.bench.contenders.LLM", Recording)
+    bench(tmp_path, "--engine", "minillm", "--workloads", "cpu-prefix")
+    ours = calls.copy()
+    calls.clear()
+    bench(tmp_path, "--engine", "vllm", "--workloads", "cpu-prefix")
+    assert calls == ours
+    assert len(calls) > 3
+
+
+def test_a_cut_run_keeps_its_rows(tmp_path, monkeypatch):
     class StandIn(LLM):
         def generate(self, prompts, *args, **kwargs):
             if len(prompts) > 1:
@@ -108,6 +132,10 @@ def test_the_floor_of_one_step_is_one_read_of_a_tied_model(tmp_path, shape, bill
     assert floor_seconds(work, config, Rates(1e9, 1e30), 1, 1) == pytest.approx(billions, abs=1e-3)
 
 
-def test_the_floor_counts_weights_as_they_are_stored(real):
-    packed = not real.engine.runner.is_gpu and works(pack_halves)
-    assert Minillm(real).weight_bytes == (2 if packed else 4)
+@needs_x86
+@pytest.mark.real_model
+def test_the_floor_counts_weights_as_they_are_stored():
+    """SmolLM2 was saved in 16 bits, so a CPU packs it in 16 unless `linear` is the user's."""
+    options = {"device": "cpu", "max_model_len": 16}
+    assert Minillm(LLM(DEFAULT_MODEL, **options)).weight_bytes == 2
+    assert Minillm(LLM(DEFAULT_MODEL, **options, ops={"linear": F.linear})).weight_bytes == 4

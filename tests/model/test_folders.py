@@ -18,7 +18,7 @@ def answer(model):
     messages = [{"role": "user", "content": "Grüß dich"}]
     llm = make_llm(model)
     [result] = llm.chat(messages, greedy(), use_tqdm=False)
-    return result, llm.engine.eos_ids
+    return result, llm.engine.intake.eos_ids
 
 
 @pytest.fixture(scope="module")

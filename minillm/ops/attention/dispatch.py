@@ -53,11 +53,12 @@ def features_of(cache: KVCache, has_prefix: bool, spec: AttentionSpec) -> frozen
 
 
 class Attention:
-    """Calls the backend that was named or, for "auto", the first in BACKENDS that suits."""
+    """Calls the backend that was named or, for "auto", the first in BACKENDS that fits."""
 
     def __init__(self, backend: str = "auto", *, allow_triton: bool = True) -> None:
         check_choice("backend", backend, ["auto", *BACKENDS])
-        self.backend, self.allow_triton = backend, allow_triton
+        self.backend = backend
+        self.allow_triton = allow_triton
 
     def __call__(
         self,
@@ -68,10 +69,11 @@ class Attention:
         batch: Batch,
         spec: AttentionSpec,
     ) -> Tensor:
-        call = self, spec, cache.keys.dtype, cache.values.shape
+        call = (self, spec, cache.keys.dtype, cache.values.shape)
         if call not in batch.memo:  # the layers of a step share the answer
             features = features_of(cache, batch.has_prefix, spec)
-            batch.memo[call] = BACKENDS[self.choose(features, query.device, query.dtype, batch)[0]]
+            name, _ = self.choose(features, query.device, query.dtype, batch)
+            batch.memo[call] = BACKENDS[name]
         return batch.memo[call].attend(query, key, value, cache, batch, spec)
 
     def explain(self, query: Tensor, cache: KVCache, batch: Batch, spec: AttentionSpec) -> str:
@@ -89,7 +91,8 @@ class Attention:
     ) -> tuple[str, dict[str, str]]:
         """A backend's name, and the reason for passing over each one ahead of it."""
         if self.backend != "auto":
-            if why := why_unable(self.backend, features, device, dtype):
+            why = why_unable(self.backend, features, device, dtype)
+            if why:
                 raise ValueError(f"the {self.backend!r} attention backend cannot run this: {why}")
             return self.backend, {}
         declined = {}
@@ -118,7 +121,8 @@ class Attention:
 def why_unable(
     name: str, features: frozenset[str], device: torch.device, dtype: torch.dtype
 ) -> str | None:
-    if missing := features - BACKENDS[name].features:
+    missing = features - BACKENDS[name].features
+    if missing:
         return f"it lacks {', '.join(sorted(missing))}"
     if name != "triton":
         return None

@@ -31,18 +31,19 @@ def lay_out_padding(batch: Batch, spec: AttentionSpec, heads: int, pages: Tensor
     _, kv_heads, block_size, _ = pages.shape
     queries = torch.arange(max(batch.query_lens), device=pages.device)
     keys = torch.arange(max(batch.seq_lens), device=pages.device)
-    new, total = batch.query_starts.diff()[:, None], batch.device_seq_lens[:, None]
-    offsets = torch.minimum(queries, new - 1)
+    query_lens = batch.query_starts.diff()[:, None]
+    seq_lens = batch.device_seq_lens[:, None]
+    offsets = torch.minimum(queries, query_lens - 1)
 
-    bias = score_bias(total - new + offsets, keys, spec)
-    bias = bias.masked_fill((keys >= total)[:, None, None], -torch.inf)
-    bias = bias.expand(-1, heads, -1, -1).reshape(len(new), kv_heads, -1, len(keys))
+    bias = score_bias(seq_lens - query_lens + offsets, keys, spec)
+    bias = bias.masked_fill((keys >= seq_lens)[:, None, None], -torch.inf)
+    bias = bias.expand(-1, heads, -1, -1).reshape(len(seq_lens), kv_heads, -1, len(keys))
 
-    positions = torch.minimum(keys, total - 1)
+    positions = torch.minimum(keys, seq_lens - 1)
     blocks = batch.tables.gather(1, positions // block_size).long()
     head = torch.arange(kv_heads, device=pages.device)[:, None]
     vectors = (blocks[:, None] * kv_heads + head) * block_size + positions[:, None] % block_size
-    real_index = (queries < new).flatten().nonzero().flatten()
+    real_index = (queries < query_lens).flatten().nonzero().flatten()
     return Padding(batch.query_starts[:-1, None] + offsets, real_index, vectors.flatten(), bias)
 
 
@@ -69,7 +70,8 @@ def padded_attention(
     spec: AttentionSpec,
     attend: Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor] = three_steps,
 ) -> Tensor:
-    (num_tokens, heads, dim), dtype = query.shape, query.dtype
+    num_tokens, heads, dim = query.shape
+    dtype = query.dtype
     layout = (spec.causal, spec.window, spec.alibi_slopes, heads, cache.keys.shape)
     if layout not in batch.memo:  # the layers of a step share it
         batch.memo[layout] = lay_out_padding(batch, spec, heads, cache.keys)
@@ -86,7 +88,7 @@ def padded_attention(
     is_decode = num_tokens == num_seqs  # one query each, so no query is padding
     if not is_decode:
         query = query[padding.query_index].transpose(1, 2)  # [sequences, heads, queries, dim]
-    # A group's query heads become more rows for their KV head, so keys are never repeated.
+    # A group's query heads become more queries for their KV head, so keys are never repeated.
     output = attend(
         query.reshape(num_seqs, kv_heads, -1, dim), keys, values, padding.bias, spec.scale
     )
@@ -99,7 +101,8 @@ def padded_attention(
 def with_new(cached: Tensor, new: Tensor, batch: Batch) -> Tensor:
     """Put the step's own keys or values [tokens, kv_heads, dim] after each cached prefix."""
     positions = torch.arange(cached.shape[2], device=new.device)
-    starts, ends = batch.query_starts[:-1, None], batch.query_starts[1:, None]
+    starts = batch.query_starts[:-1, None]
+    ends = batch.query_starts[1:, None]
     index = positions - batch.device_seq_lens[:, None] + ends  # [sequences, keys]
     own = new[index.clamp(starts, ends - 1)].transpose(1, 2)
     return torch.where((index >= starts)[:, None, :, None], own, cached)

@@ -1,0 +1,85 @@
+"""Turning a checkpoint's tensors into the decoder's, and remembering where each one went.
+
+The decoder stacks some matrices, so that one product does the work of several. A checkpoint's
+`q_proj`, `k_proj` and `v_proj` thus become three slices of one `Matrix`.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from minillm.model.weights import Weights
+from minillm.ops.matrix import DenseMatrix, Matrix
+
+EMBEDDINGS = "model.embed_tokens.weight"
+LM_HEAD = "lm_head.weight"
+
+
+class WeightSlice(NamedTuple):
+    """Where the decoder keeps one of the checkpoint's tensors."""
+
+    holder: Matrix | Tensor  # a bias or a norm's weight is a plain tensor
+    outputs: slice
+
+    def copy_(self, source: Tensor) -> None:
+        if isinstance(self.holder, Tensor):
+            self.holder[self.outputs].copy_(source)
+        else:
+            self.holder.copy_(source, self.outputs)
+
+
+class Loader:
+    def __init__(self, weights: Weights, store: Callable[[Tensor], Matrix]) -> None:
+        self.weights = weights
+        self.store = store  # chooses how a matrix is kept
+        # By the checkpoint's name. A tied matrix that is packed is kept twice.
+        self.slices: dict[str, list[WeightSlice]] = {}
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        return self.weights.take(name, *shape)
+
+    def matrix(self, num_outputs: dict[str, int], num_inputs: int) -> Matrix:
+        """The named matrices, stacked along their outputs."""
+        matrix = self.store(self._stack(num_outputs, num_inputs))
+        self._remember(matrix, num_outputs)
+        return matrix
+
+    def vector(self, sizes: dict[str, int]) -> Tensor:
+        """The named vectors, end to end."""
+        vector = self._stack(sizes)
+        self._remember(vector, sizes)
+        return vector
+
+    def embeddings_and_head(
+        self, vocab_size: int, hidden: int, tied: bool
+    ) -> tuple[Tensor, Matrix]:
+        embeddings = self.take(EMBEDDINGS, vocab_size, hidden)
+        if not tied:
+            self._remember(DenseMatrix(embeddings), {EMBEDDINGS: vocab_size})
+            return embeddings, self.matrix({LM_HEAD: vocab_size}, hidden)
+        # Some checkpoints store a tied matrix twice, which is fine if the two agree.
+        if self.weights.has(LM_HEAD) and not self.take(LM_HEAD, vocab_size, hidden).equal(
+            embeddings
+        ):
+            raise ValueError(
+                f"tie_word_embeddings is set, but {LM_HEAD} differs from the embeddings"
+            )
+        head = self.store(embeddings)
+        self._remember(head, {EMBEDDINGS: vocab_size})
+        if not isinstance(head, DenseMatrix):  # looking up a token needs the plain one too
+            self._remember(DenseMatrix(embeddings), {EMBEDDINGS: vocab_size})
+        self.slices[LM_HEAD] = self.slices[EMBEDDINGS]
+        return embeddings, head
+
+    def _stack(self, sizes: dict[str, int], *other_dims: int) -> Tensor:
+        parts = [self.take(name, size, *other_dims) for name, size in sizes.items()]
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+    def _remember(self, holder: Matrix | Tensor, sizes: dict[str, int]) -> None:
+        start = 0
+        for name, size in sizes.items():
+            place = WeightSlice(holder, slice(start, start + size))
+            self.slices.setdefault(name, []).append(place)
+            start += size

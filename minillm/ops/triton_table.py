@@ -1,0 +1,34 @@
+"""The table of operations, with Triton's twins in place of PyTorch's definitions."""
+
+from dataclasses import replace
+
+from minillm.ops.table import TORCH_OPS, Ops, dense_linear, dense_norm_linear
+from minillm_kernels import activations, kv_cache, linear, norms, penalties, sampling, tokens, widen
+
+
+def triton_ops(*, products: bool, cache_write: bool) -> Ops:
+    """`rope` and `write_kv` have no twins, since they run only fused."""
+    ops = replace(
+        TORCH_OPS,
+        read_tokens=tokens.read_tokens,
+        rms_norm=norms.rms_norm,
+        add_rms_norm=norms.add_rms_norm,
+        silu_and_mul=activations.silu_and_mul,
+        gelu_and_mul=activations.gelu_and_mul,
+        widen=widen.widen,
+        bincount=penalties.bincount,
+        apply_penalties=penalties.apply_penalties,
+        find_cutoffs=sampling.find_cutoffs,
+        sample=sampling.sample,
+        commit=tokens.commit,
+    )
+    if cache_write:
+        ops = replace(ops, rope_and_cache=kv_cache.rope_and_cache)
+    if products:
+        ops = replace(
+            ops,
+            linear=dense_linear(linear.linear),
+            linear_into=lambda x, weight, out: linear.linear(x, weight.dense(), None, out=out),
+            norm_linear=dense_norm_linear(linear.norm_linear),
+        )
+    return ops
