@@ -26,7 +26,7 @@ def main() -> None:
                 for position in result.prompt_logprobs or ()
                 for entry in (position or {}).values()
             ]
-            dtype = str(llm.engine.runner.caches[0].keys.dtype).removeprefix("torch.")
+            dtype = str(llm.engine.runner.step.caches[0].keys.dtype).removeprefix("torch.")
         perplexity = math.exp(-sum(logprobs) / len(logprobs))
         record.add(cache=dtype, tokens=len(logprobs), perplexity=perplexity)
 

@@ -1,6 +1,7 @@
 """The command line: `minillm generate`, `chat`, `serve`, `bench` and `doctor`."""
 
 import argparse
+import io
 import os
 import sys
 import time
@@ -18,6 +19,7 @@ from minillm.flags import (
     add_flags,
     given,
 )
+from minillm.inboxes import GenerationError
 from minillm.llm import LLM
 from minillm.sampling_params import SamplingParams
 
@@ -55,8 +57,10 @@ def make_parser() -> argparse.ArgumentParser:
 
 def load(args: argparse.Namespace) -> LLM:
     options = {"seed": None} | given(args, ENGINE_FLAGS)
-    if speculation := given(args, SPECULATION_FLAGS):
-        draft, lookup = speculation.pop("draft_model", None), speculation.pop("prompt_lookup", None)
+    speculation = given(args, SPECULATION_FLAGS)
+    if speculation:
+        draft = speculation.pop("draft_model", None)
+        lookup = speculation.pop("prompt_lookup", None)
         if bool(draft) == bool(lookup):
             raise ValueError("speculation needs one of --draft-model and --prompt-lookup")
         method = {"model": draft} if draft else {"method": "ngram"}
@@ -66,15 +70,24 @@ def load(args: argparse.Namespace) -> LLM:
 
 def report_drafts(llm: LLM) -> None:
     if llm.engine.drafter is not None:
-        accepted, drafted = llm.stats.accepted_tokens, llm.stats.draft_tokens
+        accepted = llm.stats.accepted_tokens
+        drafted = llm.stats.draft_tokens
         share = f" ({accepted / drafted:.0%})" if drafted else ""
         print(f"{accepted} of {drafted} draft tokens accepted{share}", file=sys.stderr)
 
 
+def need_open(stream: object, name: str) -> None:
+    """Python makes a standard stream None if the process began with it closed."""
+    if stream is None:
+        raise OSError(f"standard {name} is closed")
+
+
 def generate(args: argparse.Namespace) -> None:
+    need_open(sys.stdout, "output")
     params = SamplingParams(**given(args, SAMPLING_FLAGS))
     llm = load(args)
-    start, show_bar = time.perf_counter(), sys.stderr.isatty()
+    show_bar = sys.stderr.isatty()
+    start = time.perf_counter()
     if args.chat:
         chats = [[{"role": "user", "content": prompt}] for prompt in args.prompts]
         results = llm.chat(chats, params, use_tqdm=show_bar)
@@ -94,6 +107,8 @@ def generate(args: argparse.Namespace) -> None:
 
 
 def chat(args: argparse.Namespace) -> None:
+    need_open(sys.stdin, "input")
+    need_open(sys.stdout, "output")
     params = SamplingParams(**given(args, SAMPLING_FLAGS))
     llm = load(args)
     if not llm.get_tokenizer().chat_template:
@@ -149,6 +164,10 @@ def doctor(args: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if sys.stderr is None:  # closed, so nobody wants the messages
+        sys.stderr = io.StringIO()
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # for an encoding such as cp1252
     args = make_parser().parse_args(argv)
     try:
         args.run(args)
@@ -157,6 +176,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, OSError) as error:
         print(f"minillm: {error}", file=sys.stderr)
         return 2
+    except GenerationError as error:
+        print(f"minillm: {error}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 130
     return 0

@@ -5,6 +5,7 @@ import math
 import os
 import platform
 import shutil
+import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -14,10 +15,11 @@ from safetensors import safe_open
 
 from minillm import LLM, SamplingParams
 from minillm.course import model_name, tiny_model  # on a CPU, turns on Triton's interpreter
+from minillm.devices import current_gpu, pick_device, pick_dtype, why_unusable
+from minillm.inboxes import GenerationError
 from minillm.model.files import find_model, weight_files
 from minillm.model.weights import Weights
 from minillm.ops.triton_support import why_no_triton
-from minillm.options import Options
 from minillm.runner.memory import free_bytes
 
 LESSON_BYTES = 4e9
@@ -38,6 +40,10 @@ def check_device(device: torch.device, dtype: torch.dtype) -> Finding:
         name = torch.cuda.get_device_name(device)
         return Finding("device", f"{name}, compute capability {major}.{minor}, {in_dtype}")
     fact = f"CPU with {torch.get_num_threads()} threads, {in_dtype}"
+    if torch.cuda.is_available():
+        return Finding(
+            "device", f"{fact}, though there is a GPU", f"{why_unusable(current_gpu())}."
+        )
     if not shutil.which("nvidia-smi"):
         return Finding("device", fact)
     if torch.version.cuda is None:
@@ -52,13 +58,25 @@ def check_triton(device: torch.device, dtype: torch.dtype) -> Finding:
         advice = "The engine uses PyTorch, and lessons 06 to 08 skip their kernels. For those, "
         advice += "run pip install triton." if platform.system() == "Linux" else "use Linux."
         return Finding("Triton", "not installed", advice)
-    if why := why_no_triton(device, dtype):
-        advice = "The engine will use PyTorch, more slowly. Triton needs a C compiler and Python's "
-        return Finding("Triton", why, advice + "headers, such as gcc and python3-dev.", True)
+    why = why_no_triton(device, dtype)
+    if why:
+        advice = f"The engine will use PyTorch, more slowly. {triton_cure()}"
+        return Finding("Triton", why, advice.strip(), is_problem=not torch.version.hip)
     if device.type == "cuda" and os.environ.get("TRITON_INTERPRET") == "1":
         return Finding("Triton", "interpreted, on a GPU", "Unset TRITON_INTERPRET.", True)
     where = "on the GPU" if device.type == "cuda" else "in the interpreter"
     return Finding("Triton", f"a trial kernel ran {where}")
+
+
+def triton_cure() -> str:
+    """Triton builds a small C extension for each kernel, and that is what usually fails."""
+    if torch.version.hip:
+        return ""
+    has_compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    has_headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+    if not (has_compiler and has_headers):
+        return "Triton needs a C compiler and Python's headers, such as gcc and python3-dev."
+    return "A C compiler and Python's headers are there, so look to the card or its driver."
 
 
 def count_weights(folder: Path) -> int:
@@ -76,18 +94,20 @@ def check_model(model: str | None, device: torch.device, dtype: torch.dtype) -> 
         folder = find_model(name, weights=True)
         Weights(folder, device, dtype)  # whose errors name a file that is missing or damaged
         count = count_weights(folder)
-        yield (memory := check_memory(device, count * dtype.itemsize))
+        memory = check_memory(device, count * dtype.itemsize)
+        yield memory
         if not memory.is_problem:
             with LLM(folder, max_num_seqs=1, max_model_len=16, kernels="torch") as llm:
                 llm.generate([[0]], SamplingParams(max_tokens=1), use_tqdm=False)
             yield Finding("model", f"{name} runs, with {count / 1e6:,.1f} million weights")
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, GenerationError) as error:
         advice = "Mend that, or name another model or folder with --model. With no network, the "
         yield Finding("model", str(error), advice + "lessons run on MINILLM_MODEL=tiny.", True)
 
 
 def check_memory(device: torch.device, weight_bytes: int) -> Finding:
-    free, needed = free_bytes(device), weight_bytes + WORKING_BYTES
+    free = free_bytes(device)
+    needed = weight_bytes + WORKING_BYTES
     fact = f"{free / 1e9:.1f} GB free on {device}"
     if free < needed:
         advice = "Close other programs and notebooks, or take a smaller model."
@@ -106,8 +126,8 @@ def check_course() -> Finding:
 
 
 def examine(model: str | None) -> Iterator[Finding]:
-    device = Options().pick_device()
-    dtype = Options().pick_dtype(device, overflows_float16=False)
+    device = pick_device()
+    dtype = pick_dtype("auto", device)
     system = f"{platform.system()} {platform.machine()}"
     yield Finding(
         "system", f"{system}, Python {platform.python_version()}, torch {torch.__version__}"

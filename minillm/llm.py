@@ -8,7 +8,8 @@ from typing import Any, Self
 
 import torch
 
-from minillm.assemble import assemble
+from minillm.build import build
+from minillm.describe import describe
 from minillm.engine.engine import Engine
 from minillm.engine.prompts import Prompt
 from minillm.inboxes import Inboxes
@@ -32,7 +33,8 @@ class LLM:
     _inboxes: Inboxes | None = None  # None once it is closed
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._inboxes = Inboxes(assemble(model, Options.parse(options)))
+        engine, self._settings, self._memory_account = build(model, Options.parse(options))
+        self._inboxes = Inboxes(engine)
 
     @property
     def engine(self) -> Engine[Runner]:
@@ -94,6 +96,10 @@ class LLM:
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, as transformers loaded it."""
         return self._tokenizer().hf
+
+    def describe(self) -> str:
+        """What the engine runs on, and why: its kernels, products, graphs and sizes."""
+        return describe(self.engine, self._settings, self._memory_account)
 
     def close(self) -> None:
         """Give the memory back. Dropping the last reference does the same."""

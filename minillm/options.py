@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -14,8 +14,6 @@ from minillm.engine.scheduler import Scheduler
 from minillm.ops import OP_NAMES
 from minillm.ops.attention.dispatch import BACKENDS
 from minillm.ops.table import FUSIONS
-from minillm.speculation.config import SpeculativeConfig
-from minillm.speculation.proposer import Proposer
 from minillm.validation import (
     check_bool,
     check_choice,
@@ -24,6 +22,10 @@ from minillm.validation import (
     refuse,
     use_plain_numbers,
 )
+
+if TYPE_CHECKING:  # a feature is imported only when it is used
+    from minillm.speculation.config import SpeculativeConfig
+    from minillm.speculation.proposer import Proposer
 
 DTYPES = {
     "float32": torch.float32,
@@ -107,7 +109,8 @@ class Options:
                 refuse(f"ops[{name!r}]", "a function", function)
             # The LM head and its norm call these two, whatever a layer does.
             parts = set(FUSIONS.get(name, {}).values()) - {"rms_norm", "linear"}
-            if hidden := parts & (self.ops or {}).keys():
+            hidden = parts & (self.ops or {}).keys()
+            if hidden:
                 raise ValueError(
                     f"ops[{name!r}] contains {min(hidden)!r}, so replace only one of them"
                 )
@@ -117,37 +120,10 @@ class Options:
             value = getattr(self, name)
             if not (isinstance(value, type) and issubclass(value, base)):
                 refuse(name, f"a subclass of minillm.engine.{base.__name__}", value)
-        if not isinstance(self.proposer, Proposer | None):
-            refuse("proposer", "an instance of a minillm.speculation.Proposer", self.proposer)
 
     def speculation(self) -> SpeculativeConfig | None:
         if self.speculative_config is None and self.proposer is None:
             return None
-        return SpeculativeConfig.parse(self.speculative_config, self.proposer is not None)
+        from minillm.speculation.config import SpeculativeConfig
 
-    def pick_device(self) -> torch.device:
-        name = str(self.device)
-        if name == "auto":
-            name = "cuda" if torch.cuda.is_available() else "cpu"
-        if name == "cpu":
-            return torch.device("cpu")
-        kind, colon, index = name.partition(":")
-        if kind != "cuda" or (colon and not index.isdecimal()):
-            refuse("device", "'auto', 'cpu', 'cuda' or 'cuda:N'", self.device)
-        if int(index or 0) >= torch.cuda.device_count():
-            raise ValueError(f"device={name!r}, but PyTorch sees {torch.cuda.device_count()} GPUs")
-        return torch.device("cuda", int(index or torch.cuda.current_device()))
-
-    def pick_dtype(self, device: torch.device, overflows_float16: bool) -> torch.dtype:
-        if (
-            overflows_float16
-            and DTYPES.get(str(self.dtype).removeprefix("torch.")) == torch.float16
-        ):
-            raise ValueError("this model's activations overflow float16: use bfloat16 or float32")
-        if self.dtype != "auto":
-            return DTYPES[self.dtype] if isinstance(self.dtype, str) else self.dtype
-        if device.type == "cpu":
-            return torch.float32
-        if torch.cuda.get_device_capability(device)[0] >= 8:
-            return torch.bfloat16
-        return torch.float32 if overflows_float16 else torch.float16
+        return SpeculativeConfig.parse(self.speculative_config, self.proposer)

@@ -2,10 +2,12 @@
 
 import platform
 import random
+import shutil
 import sys
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from minillm import LLM, SamplingParams
 from minillm.course import tiny_model
@@ -30,9 +32,9 @@ def make_llm(model=None, **options):
 
 def poison(llm):
     drafter = llm.engine.drafter
-    draft = drafter and getattr(drafter.proposer, "stepper", None)
+    draft = drafter and getattr(drafter.proposer, "graphs", None)
     with torch.inference_mode():
-        for cache in llm.engine.runner.caches + (draft.step.caches if draft else []):
+        for cache in llm.engine.runner.step.caches + (draft.step.caches if draft else []):
             cache.keys.fill_(torch.nan)
             cache.values.fill_(torch.nan)
 
@@ -107,3 +109,12 @@ def lines_run(function):
     finally:
         sys.settrace(None)
     return count
+
+
+def with_one_weight(value, name, folder):
+    """The tiny checkpoint, saved in `folder` with one number of one tensor changed."""
+    shutil.copytree(tiny_model(), folder, dirs_exist_ok=True)
+    tensors = load_file(folder / "model.safetensors")
+    tensors[name].view(-1)[7] = value
+    save_file(tensors, folder / "model.safetensors")
+    return folder

@@ -7,7 +7,7 @@ import pytest
 
 from minillm.cli import main
 from minillm.course import tiny_model
-from tests.helpers import complete, greedy, make_llm
+from tests.helpers import complete, greedy, make_llm, with_one_weight
 
 
 def run(capsys, command, *flags):
@@ -85,3 +85,43 @@ def test_serve_names_the_extra_that_it_needs(capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert main(["serve", "./missing"]) == 2
     assert "serving needs uvicorn" in (error := capsys.readouterr().err) and "[serve]" in error
+
+
+def test_answers_survive_an_output_encoding_that_lacks_their_characters(monkeypatch):
+    stdout = io.TextIOWrapper(io.BytesIO(), encoding="cp1252")
+    monkeypatch.setattr("sys.stdout", stdout)
+    flags = ["--model", str(tiny_model()), "--max-model-len", "64", "--max-tokens", "2"]
+    assert main(["generate", "é π", "second", *flags]) == 0
+    written = stdout.buffer.getvalue().decode("cp1252")
+    assert written.startswith("é \\u03c0")
+    assert "second" in written
+
+
+@pytest.mark.parametrize(
+    ("command", "stream", "name"),
+    [
+        (["chat"], "stdin", "input"),
+        (["chat"], "stdout", "output"),
+        (["generate", "a"], "stdout", "output"),
+    ],
+)
+def test_a_closed_stream_gives_a_message(capsys, monkeypatch, command, stream, name):
+    monkeypatch.setattr(sys, stream, None)
+    status, _, err = run(capsys, *command)
+    assert (status, err) == (2, f"minillm: standard {name} is closed\n")
+
+
+def test_with_standard_error_closed_the_answers_come_alone(capsys, monkeypatch):
+    _, expected, _ = run(capsys, "generate", "a")
+    monkeypatch.setattr(sys, "stderr", None)
+    assert run(capsys, "generate", "a") == (0, expected, "")
+
+
+@pytest.mark.parametrize(
+    ("value", "status", "message"), [(float("nan"), 2, "NaN or infinity in"), (3e38, 1, "overflow")]
+)
+def test_a_broken_model_is_no_success(capsys, tmp_path, value, status, message):
+    folder = with_one_weight(value, "model.layers.0.post_attention_layernorm.weight", tmp_path)
+    got, out, err = run(capsys, "generate", "the cache", "--model", str(folder))
+    assert (got, out) == (status, "")
+    assert message in err

@@ -1,5 +1,6 @@
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -50,13 +51,26 @@ def test_too_little_memory_is_a_problem(capsys, monkeypatch):
 
 
 @needs_triton
-def test_a_kernel_that_fails_is_a_problem(capsys, monkeypatch):
+@pytest.mark.parametrize(
+    ("compiler", "advice"), [(None, "needs a C compiler"), ("gcc", "look to the card")]
+)
+def test_a_kernel_that_fails_is_a_problem(capsys, monkeypatch, tmp_path, compiler, advice):
+    (tmp_path / "Python.h").touch()
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setattr(doctor, "sysconfig", SimpleNamespace(get_path=lambda name: tmp_path))
+    monkeypatch.setattr(doctor, "shutil", SimpleNamespace(which=lambda name: compiler))
     monkeypatch.setattr(doctor, "why_no_triton", lambda *_: "a trial kernel failed")
-    assert "C compiler" in problem(capsys, tiny_model())
+    assert advice in problem(capsys, tiny_model())
+
+
+def test_a_card_that_pytorch_cannot_run_is_named(unusable_gpu):
+    finding = doctor.check_device(doctor.pick_device(), torch.float32)
+    assert "cannot run on the GTX 1080" in finding.advice
 
 
 @pytest.mark.parametrize(("cuda", "advice"), [(None, "has no CUDA"), ("13.0", "runs CUDA 13.0")])
 def test_a_gpu_that_pytorch_cannot_see(monkeypatch, cuda, advice):
     monkeypatch.setattr(shutil, "which", lambda name: f"/usr/bin/{name}")
     monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert advice in doctor.check_device(torch.device("cpu"), torch.float32).advice

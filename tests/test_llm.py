@@ -215,9 +215,9 @@ def test_memory_goes_back_without_the_garbage_collector(how):
         complete(llm, "a", greedy(logprobs=1))
         llm.engine.add_request("left running", "a", greedy(logprobs=1))
         llm.engine.step()
-        pool = weakref.ref(llm.engine.runner.caches[0].keys)
+        pool = weakref.ref(llm.engine.runner.step.caches[0].keys)
         if how == "close":
-            kept = llm.engine.runner, llm.engine.runner.caches  # as a traceback would
+            kept = llm.engine.runner, llm.engine.runner.step.caches  # as a traceback would
             llm.close()
             assert kept[1] == []
         elif how == "with":
@@ -244,13 +244,16 @@ def test_the_engine_runs_without_triton():
     program = (
         "import sys; sys.modules['triton'] = None\n"
         "from minillm import LLM\n"
-        "print(len(LLM(sys.argv[1], max_num_seqs=1).generate('a')[0].outputs[0].token_ids))"
+        "print(len(LLM(sys.argv[1], max_num_seqs=1).generate('a')[0].outputs[0].token_ids))\n"
+        "try: LLM(sys.argv[1], kernels='triton')\n"
+        "except ValueError as error: print(error, file=sys.stderr)"
     )
     done = subprocess.run(
         [sys.executable, "-c", program, tiny_model()], capture_output=True, text=True
     )
     assert done.returncode == 0 and int(done.stdout) > 0, done.stderr
-    assert done.stderr.count("Triton is not installed") == HAS_GPU
+    assert "kernels='triton' cannot run here: Triton is not installed" in done.stderr
+    assert done.stderr.count("slower: Triton is not installed") == HAS_GPU
 
 
 @pytest.mark.parametrize("method", ["add", "release"])
@@ -316,3 +319,18 @@ def test_the_tokenizers_eos_stops_as_well_as_the_configs():
 def test_gemma_is_refused_in_float16():
     with pytest.raises(ValueError, match="overflow float16"):
         LLM(tiny_model("gemma3_text"), dtype=torch.float16)
+
+
+def test_a_plain_call_imports_no_feature():
+    program = (
+        "import sys\n"
+        "from minillm import LLM\n"
+        "LLM(sys.argv[1], max_num_seqs=1).generate('a', use_tqdm=False)\n"
+        "print(*{name.split('.')[1] for name in sys.modules if name.startswith('minillm.')})"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", program, tiny_model()], capture_output=True, text=True, check=True
+    )
+    imported = set(done.stdout.split())
+    assert "engine" in imported
+    assert not imported & {"speculation", "server", "bench", "course"}

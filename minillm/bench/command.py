@@ -16,9 +16,9 @@ from minillm.bench.record import Report
 from minillm.bench.roofline import floor_seconds, measure_rates
 from minillm.bench.shapes import CONTEXT, SHAPES, write_shape
 from minillm.bench.workloads import FOR_CPU, FOR_GPU, WORKLOADS, Workload
+from minillm.devices import pick_device
 from minillm.model.config import read_config
 from minillm.model.files import find_model, read_json
-from minillm.options import Options
 from minillm.validation import check_choice, check_int, refuse
 
 CPU_CONTEXT = 512
@@ -65,7 +65,7 @@ def choose_workloads(args: argparse.Namespace, options: dict[str, Any]) -> list[
         return names
     if args.engine == "vllm":  # it forks, which fails once this process has asked about CUDA
         return list(FOR_GPU)
-    device = Options(device=options.get("device", "auto")).pick_device()
+    device = pick_device(options.get("device", "auto"))
     return list(FOR_GPU if device.type == "cuda" else FOR_CPU)
 
 

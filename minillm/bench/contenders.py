@@ -13,6 +13,7 @@ import torch
 
 from minillm import LLM, SamplingParams
 from minillm.bench.workloads import Ask, Workload
+from minillm.devices import pick_device, pick_dtype
 from minillm.ops.attention.interface import without_cudnn
 from minillm.options import Options
 
@@ -68,13 +69,16 @@ class OfflineApi(Contender):
 
 class Minillm(OfflineApi):
     def __init__(self, llm: LLM) -> None:
-        self.llm, self.make_params = llm, SamplingParams
-        self.device, self.vocab_size = llm.engine.runner.device, llm.engine.runner.config.vocab_size
-        self.dtype = llm.engine.runner.model.embeddings.dtype
+        model = llm.engine.runner.step.model
+        self.llm = llm
+        self.make_params = SamplingParams
+        self.device = model.device
+        self.dtype = model.dtype
+        self.vocab_size = model.config.vocab_size
 
     @property
     def weight_bytes(self) -> int:
-        lm_head = self.llm.engine.runner.model.lm_head  # which a CPU may keep in fewer bytes
+        lm_head = self.llm.engine.runner.step.model.lm_head  # which a CPU may keep in fewer bytes
         return lm_head.nbytes // math.prod(lm_head.shape)
 
 
@@ -87,12 +91,12 @@ class Vllm(OfflineApi):
         except ImportError as error:
             raise ValueError(f"--engine vllm needs vLLM to be installed: {error}") from error
         self.llm, self.make_params = vllm.LLM(str(folder), **options), vllm.SamplingParams
-        self.device, self.vocab_size = Options().pick_device(), config["vocab_size"]
+        self.device, self.vocab_size = pick_device(), config["vocab_size"]
         saved = config.get("dtype") or config.get("torch_dtype")
         dtype = options.get("dtype", "auto")
         if dtype == "auto" and saved in ("float16", "bfloat16"):  # vLLM keeps the checkpoint's
             dtype = saved
-        self.dtype = Options(dtype=dtype).pick_dtype(self.device, overflows_float16=False)
+        self.dtype = pick_dtype(Options(dtype=dtype).dtype, self.device)
 
 
 class Transformers(Contender):
@@ -107,8 +111,8 @@ class Transformers(Contender):
         if unknown := sorted(options.keys() - {*self.OPTIONS, *self.ALWAYS_GIVEN}):
             raise ValueError(f"transformers takes {', '.join(self.OPTIONS)}, not {unknown[0]!r}")
         parsed = Options.parse(options)
-        self.device, self.batch_size = parsed.pick_device(), parsed.max_num_seqs or 32
-        self.dtype = parsed.pick_dtype(self.device, overflows_float16=False)
+        self.device, self.batch_size = pick_device(parsed.device), parsed.max_num_seqs or 32
+        self.dtype = pick_dtype(parsed.dtype, self.device)
         if parsed.load_format == "dummy":
             with self.device:
                 config = AutoConfig.from_pretrained(folder)

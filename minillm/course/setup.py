@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 from minillm.course.tiny import tiny_model
+from minillm.devices import pick_device
 from minillm.flags import DEFAULT_MODEL
 from minillm.llm import LLM
 
-HAS_GPU = torch.cuda.is_available()
+DEVICE = torch.device(pick_device().type)
+HAS_GPU = DEVICE.type == "cuda"
 HAS_TRITON = importlib.util.find_spec("triton") is not None
-DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
 
 # The options that turn a lesson's step off, by the lesson that turns it on.
 SWITCHES: dict[int, dict[str, Any]] = {

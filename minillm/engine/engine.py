@@ -28,6 +28,14 @@ AnyRunner = TypeVar("AnyRunner", bound=Runner)
 class Engine(Generic[AnyRunner]):
     """Invariant: between calls, at most one step is launched and not yet collected."""
 
+    # The state that a reset replaces.
+    pool: BlockPool
+    scheduler: Scheduler
+    requests: dict[str, list[Completion]]  # the unfinished ones, with their samples
+    _audit: Audit
+    _in_flight: Launched | None
+    _outputs: list[StepOutput]  # for the next call of `step` to return
+
     def __init__(
         self,
         runner: AnyRunner,
@@ -232,10 +240,10 @@ class Engine(Generic[AnyRunner]):
     def _start_afresh(self) -> None:
         self.pool = self._block_pool_cls(self.limits)
         self.scheduler = self._scheduler_cls(self.limits, self.pool)
-        self.requests: dict[str, list[Completion]] = {}  # the unfinished ones
+        self.requests = {}
         self._audit = Audit(self.scheduler)
-        self._in_flight: Launched | None = None
-        self._outputs: list[StepOutput] = []  # for the next call of `step` to return
+        self._in_flight = None
+        self._outputs = []
 
     def _close(self) -> None:
         if self.closed:

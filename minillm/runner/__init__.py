@@ -1,1 +1,1 @@
-"""The device's side: request rows, the step function and CUDA graphs."""
+"""The device's side: the requests' rows, the step and its CUDA graphs."""

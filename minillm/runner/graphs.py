@@ -1,52 +1,85 @@
-"""CUDA graphs: a decode step's hundreds of launches, recorded once and replayed as one."""
+"""Running a step: as one replay of a CUDA graph where one fits, and otherwise launch by launch."""
 
-import gc
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from minillm.runner.inputs import GraphShape, StepInputs, pack_inputs
-from minillm.runner.step import Step, StepResult
-from minillm.runner.transfer import upload
+from minillm.engine import Chunk, Request
+from minillm.progress import progress_bar
+from minillm.runner.batching import eager_batch, graph_batch, pack_indices
+from minillm.runner.recorder import Recorder
+from minillm.runner.shapes import DecodeLimits, GraphShape, choose_decode_width, choose_shape
+from minillm.runner.step import Activations, Sampled, Step
+from minillm.runner.transfer import upload, upload_into
 
 
 class Graph(NamedTuple):
-    """A graph holds addresses. It always reads `packed` and always writes `result`."""
+    """A graph holds addresses. It always reads `buffer` and always writes `outputs`."""
 
     graph: torch.cuda.CUDAGraph
-    packed: Tensor
-    result: StepResult
-
-    def replay(self, inputs: StepInputs) -> StepResult:
-        """The result lasts until the next replay of any graph, since they share their memory."""
-        self.packed.copy_(torch.from_numpy(inputs.packed).pin_memory(), non_blocking=True)
-        self.graph.replay()
-        return self.result
+    buffer: Tensor
+    outputs: tuple[Activations, Sampled]
 
 
-def batch_sizes(most: int) -> list[int]:
-    """The sizes that get a graph. A batch is padded to the next one up."""
-    sizes = [1, 2, 4, 8, 16, 24, 32, 48, *range(64, 256, 32), *range(256, most, 128)]
-    return [size for size in sizes if size < most] + [most]
+class Graphs:
+    def __init__(self, step: Step, decode_limits: DecodeLimits) -> None:
+        self.step = step
+        self.decode_limits = decode_limits
+        self.captured: dict[GraphShape, Graph] = {}
 
+    def run(self, chunks: list[Chunk], shared_len: int = 0) -> tuple[Activations, Sampled]:
+        """Decodes must come first. The outputs last until the next run."""
+        decode_width = choose_decode_width(chunks, self.decode_limits)
+        shape = choose_shape(chunks, decode_width, shared_len > 0, self.captured)
+        if shape is None:
+            return self.run_eagerly(chunks, decode_width, shared_len)
+        graph, buffer, outputs = self.captured[shape]
+        indices, _ = pack_indices(chunks, shared_len, self.step.state.spare_row, shape)
+        upload_into(buffer, indices)
+        graph.replay()
+        return outputs
 
-def capture(step: Step, shapes: Iterable[GraphShape]) -> dict[GraphShape, Graph]:
-    graphs, memory = {}, torch.cuda.graph_pool_handle()
-    stream = torch.cuda.Stream(step.state.device)
-    was_collecting = gc.isenabled()
-    gc.disable()  # freeing another engine's graph in mid-capture would spoil this one
-    try:
-        for shape in shapes:
-            inputs = pack_inputs([], shape.width, step.state.spare_row, shape)  # all padding
-            packed = upload(inputs.packed, step.state.device)
-            step(inputs, inputs.unpack(packed))  # compiles kernels, which a capture may not do
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, memory, stream, capture_error_mode="thread_local"):
-                result = step(inputs, inputs.unpack(packed))
-            graphs[shape] = Graph(graph, packed, result)
-    finally:
-        if was_collecting:
-            gc.enable()
-    return graphs
+    def run_eagerly(
+        self, chunks: list[Chunk], decode_width: int, shared_len: int
+    ) -> tuple[Activations, Sampled]:
+        state = self.step.state
+        indices, places = pack_indices(chunks, shared_len, state.spare_row)
+        buffer = upload(indices, state.device)
+        batch = eager_batch(
+            chunks, buffer, places, state.block_tables, decode_width, shared_len > 0
+        )
+        return self.step(batch)
+
+    def capture(self, shapes: list[GraphShape]) -> None:
+        recorder = Recorder()
+        # Largest first, so that the others fit in the memory that it leaves.
+        shapes = sorted(shapes, key=lambda shape: -shape.num_tokens)
+        for shape in progress_bar(shapes, desc="Capturing graphs", leave=False):
+            self.captured[shape] = self._capture(shape, recorder)
+
+    def _capture(self, shape: GraphShape, recorder: Recorder) -> Graph:
+        step = self.step
+        state = step.state
+        all_padding, places = pack_indices([], 0, state.spare_row, shape)
+        buffer = upload(all_padding, state.device)
+
+        def run() -> tuple[Activations, Sampled]:
+            return step(graph_batch(shape, buffer, places, state.block_tables))
+
+        graph, outputs = recorder.record(run)
+        return Graph(graph, buffer, outputs)
+
+    def warm_up(self, prompt_lens: list[int]) -> None:
+        """Compile what only eager steps use, so that no request waits for it."""
+        state = self.step.state
+        state.count_tokens([state.spare_row], self.step.ops)
+        spare = Request("spare", [], max_len=0, row=state.spare_row)
+        for prompt_len in prompt_lens:
+            end = min(prompt_len, state.max_model_len)
+            chunk = Chunk(spare, 0, end, scored=range(0), sampled=range(0))
+            self.run_eagerly([chunk], decode_width=1, shared_len=0)
+
+    def close(self) -> None:
+        self.captured.clear()
+        self.step.close()

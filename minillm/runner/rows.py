@@ -1,5 +1,8 @@
 """What the device knows about each running request."""
 
+import math
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,6 +10,14 @@ from torch import Tensor
 from minillm.engine import Limits, Plan, Request
 from minillm.ops import Ops
 from minillm.runner.transfer import upload
+
+
+class Run(NamedTuple):
+    """Values for neighbouring columns of one row."""
+
+    row: int
+    first_column: int
+    values: list[int]
 
 
 class RequestRows:
@@ -21,69 +32,111 @@ class RequestRows:
         def table(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
             return torch.zeros(limits.max_num_seqs + 1, *shape, dtype=dtype, device=device)
 
-        self.device, self.vocab_size, self.block_size = device, vocab_size, limits.block_size
+        self.device = device
+        self.vocab_size = vocab_size
+        self.block_size = limits.block_size
+        self.max_model_len = limits.max_model_len
         self.spare_row = limits.max_num_seqs
-        self.tokens = table(limits.max_model_len + 1)  # the spare row is drafted one past its end
-        self.block_tables = table(-(-limits.max_model_len // limits.block_size))
+        self.num_blocks_sent = [0] * limits.max_num_seqs
+
+        self.tokens = table(
+            num_columns(limits.max_model_len + 1)
+        )  # padding drafts one past the end
+        self.block_tables = table(num_columns(limits.max_model_len / limits.block_size))
         self.block_tables[self.spare_row] = limits.num_blocks
-        self.prompt_lens, self.lengths = table(), table()
+        self.prompt_lens = table()
+        self.lengths = table()  # of the prompt and the output together
         self.seeds = table(dtype=torch.int64)
         self.temperatures = table(dtype=torch.float32)
         self.filters = table(3, dtype=torch.float32)  # min_p, top_k, top_p
         self.penalties = table(3, dtype=torch.float32)  # repetition, frequency, presence
         self.penalties[:, 0] = 1
-        self.prompt_mask, self.counts = table(-(-vocab_size // 32)), table(vocab_size)
-        self.num_blocks_sent = [0] * limits.max_num_seqs
+        self.prompt_mask = table(math.ceil(vocab_size / 32))  # a bit for each token id
+        self.counts = table(vocab_size)  # of each token id in the output
 
     def update(self, plan: Plan, ops: Ops) -> None:
         """Send what a plan changed, in a number of copies that does not grow with the batch."""
         admitted = [chunk.request for chunk in plan.admitted]
-        new_tokens = [(request.row, 0, request.token_ids) for request in admitted]
+        new_tokens = []
         new_blocks = []
         for request in admitted:
+            new_tokens.append(Run(request.row, 0, request.token_ids))
             self.num_blocks_sent[request.row] = 0
         for chunk in plan.chunks:
             request = chunk.request
-            sent = self.num_blocks_sent[request.row]
-            if sent < len(request.blocks):
-                new_blocks.append((request.row, sent, request.blocks[sent:]))
+            num_sent = self.num_blocks_sent[request.row]
+            if num_sent < len(request.blocks):
+                # A swapped pool may reserve more blocks than any context can use.
+                blocks = request.blocks[num_sent : self.block_tables.shape[1]]
+                new_blocks.append(Run(request.row, num_sent, blocks))
                 self.num_blocks_sent[request.row] = len(request.blocks)
             if request.drafts:
-                new_tokens.append((request.row, len(request.token_ids), request.drafts))
+                new_tokens.append(Run(request.row, len(request.token_ids), request.drafts))
         self._write(self.tokens, new_tokens)
         self._write(self.block_tables, new_blocks)
         if admitted:
             self._start(admitted, ops)
 
-    def _write(self, table: Tensor, runs: list[tuple[int, int, list[int]]]) -> None:
-        """Each run is a row, its first column to write, and the values."""
+    def count_tokens(self, rows: list[int], ops: Ops) -> None:
+        """Fill in what the penalties need, from the tokens that these rows hold."""
+        ops.bincount(
+            upload(rows, self.device),
+            self.tokens,
+            self.prompt_lens,
+            self.lengths,
+            self.prompt_mask,
+            self.counts,
+        )
+
+    def close(self) -> None:
+        """Let go of the tables, even if a traceback still refers to this object."""
+        for name, value in list(vars(self).items()):
+            if isinstance(value, Tensor):
+                delattr(self, name)
+
+    def _write(self, table: Tensor, runs: list[Run]) -> None:
         if not runs:
             return
         values: list[int] = []
-        shifts, sizes, width = [], [], table.shape[1]
-        for row, column, run in runs:
-            shifts.append(row * width + column - len(values))
-            sizes.append(len(run))
-            values += run
-        places = np.repeat(shifts, sizes) + np.arange(len(values))
-        table.put_(upload(places, self.device, np.int64), upload(values, self.device))
+        shifts = []  # for each run, from its index in `values` to its index in the flat table
+        for run in runs:
+            shifts.append(run.row * table.shape[1] + run.first_column - len(values))
+            values += run.values
+        indices = np.arange(len(values)) + np.repeat(shifts, [len(run.values) for run in runs])
+        table.put_(upload(indices, self.device, np.int64), upload(values, self.device))
 
     def _start(self, requests: list[Request], ops: Ops) -> None:
-        whole, real = [], []
-        for request in requests:
-            params, signed_seed = request.params, (request.seed + 2**63) % 2**64 - 2**63
-            whole.append((request.row, request.prompt_len, len(request.token_ids), signed_seed))
-            top_k = params.top_k if 0 < params.top_k < self.vocab_size else 0
-            penalties = params.repetition_penalty, params.frequency_penalty, params.presence_penalty
-            real.append((params.temperature, params.min_p, top_k, params.top_p, *penalties))
-        rows, prompt_lens, lengths, seeds = upload(whole, self.device, np.int64).unbind(1)
-        settings = upload(real, self.device, np.float32)
-        self.prompt_lens[rows], self.lengths[rows] = prompt_lens.int(), lengths.int()
-        self.seeds[rows], self.temperatures[rows] = seeds, settings[:, 0]
-        self.filters[rows], self.penalties[rows] = settings[:, 1:4], settings[:, 4:]
-        if penalised := [request.row for request in requests if request.params.has_penalty]:
+        ints = upload([int_settings(request) for request in requests], self.device, np.int64)
+        rows, prompt_lens, lengths, seeds = ints.unbind(1)
+        self.prompt_lens[rows] = prompt_lens.int()
+        self.lengths[rows] = lengths.int()
+        self.seeds[rows] = seeds
+
+        settings = [float_settings(request, self.vocab_size) for request in requests]
+        floats = upload(settings, self.device, np.float32)
+        temperatures, filters, penalties = floats.split([1, 3, 3], dim=1)
+        self.temperatures[rows] = temperatures.flatten()
+        self.filters[rows] = filters
+        self.penalties[rows] = penalties
+
+        penalised = [request.row for request in requests if request.params.has_penalty]
+        if penalised:
             self.count_tokens(penalised, ops)
 
-    def count_tokens(self, rows: list[int], ops: Ops) -> None:
-        known = self.tokens, self.prompt_lens, self.lengths
-        ops.bincount(upload(rows, self.device), *known, self.prompt_mask, self.counts)
+
+def num_columns(needed: float) -> int:
+    """Triton compiles a kernel anew for a stride that is no multiple of 16."""
+    return 16 * math.ceil(needed / 16)
+
+
+def int_settings(request: Request) -> tuple[int, ...]:
+    signed_seed = (request.seed + 2**63) % 2**64 - 2**63
+    return request.row, request.prompt_len, len(request.token_ids), signed_seed
+
+
+def float_settings(request: Request, vocab_size: int) -> tuple[float, ...]:
+    params = request.params
+    top_k = params.top_k if 0 < params.top_k < vocab_size else 0
+    filters = (params.min_p, top_k, params.top_p)
+    penalties = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty)
+    return params.temperature, *filters, *penalties

@@ -1,127 +1,92 @@
 """Launching a plan on the device, and collecting what it sampled."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from minillm.engine import Chunk, Plan
 from minillm.engine.interfaces import ChunkResult
 from minillm.outputs import TopLogprobs
-from minillm.runner.logprobs import ROWS_AT_ONCE, Scores, read_scores, score
-from minillm.runner.shared_prefix import shared_prefix_len
-from minillm.runner.step import StepResult
-from minillm.runner.stepper import Stepper
-from minillm.runner.transfer import download, running_on, upload
+from minillm.runner.graphs import Graphs
+from minillm.runner.logprobs import any_is_nan, launch_prompt_logprobs, launch_sampled_logprobs
+from minillm.runner.shapes import shared_prefix_len
+from minillm.runner.step import Sampled
+from minillm.runner.transfer import download, running_on
+
+
+class Runner:
+    def __init__(self, graphs: Graphs) -> None:
+        self.graphs = graphs
+        self.step = graphs.step
+        self.config = self.step.model.config
+        self.device = self.step.state.device
+        self.is_gpu = self.device.type == "cuda"
+        # A step may still be running when a call returns, so the next must queue behind it.
+        self.stream = torch.cuda.current_stream(self.device) if self.is_gpu else None
+        self.lm_head_rows = 0  # not counting a graph's padding
+
+    def on_device(self) -> AbstractContextManager[Any]:
+        return running_on(self.device, self.stream)
+
+    def launch(self, plan: Plan, before_step: Callable[[Plan], None] | None) -> "Launched":
+        step = self.step
+        step.state.update(plan, step.ops)
+        if before_step is not None:
+            before_step(plan)
+        # Decodes go first. Among them the longest go first, since they take longest to finish.
+        chunks = sorted(plan.chunks, key=lambda chunk: (chunk.end - chunk.start, -chunk.end))
+        shared_len = shared_prefix_len(chunks, step.state.block_size)
+        activations, sampled = self.graphs.run(chunks, shared_len)
+
+        if step.gather_before_matmul:
+            self.lm_head_rows += sum([len(chunk.sampled) + len(chunk.scored) for chunk in chunks])
+        else:
+            self.lm_head_rows += plan.num_tokens
+        return Launched(
+            chunks,
+            logprobs=launch_sampled_logprobs(chunks, activations.logits, sampled.token_ids),
+            prompt_logprobs=launch_prompt_logprobs(chunks, step, activations),
+            sampled=Sampled(download(sampled.token_ids), download(sampled.faults)),
+            done=self.stream.record_event() if self.stream is not None else None,
+        )
+
+    def close(self) -> None:
+        self.graphs.close()
 
 
 @dataclass
 class Launched:
-    """A step that the device may still be running."""
+    """A step that the device may still be running. Nothing here may be read before `done`."""
 
     chunks: list[Chunk]  # in the device's order
-    token_ids: Tensor
     logprobs: Iterator[TopLogprobs]
     prompt_logprobs: Iterator[TopLogprobs]
+    sampled: Sampled
     done: torch.cuda.Event | None
 
-    def wait(
-        self,
-    ) -> Iterator[ChunkResult]:
-        """Each chunk with its new tokens, their logprobs, and those of its part of the prompt."""
+    def wait(self) -> Iterator[ChunkResult]:
         if self.done is not None:
             self.done.synchronize()
-        sampled, end = self.token_ids.tolist(), 0
+        all_token_ids = self.sampled.token_ids.tolist()
+        faults = self.sampled.faults.any(dim=1).tolist()
+        start = 0
         for chunk in self.chunks:
-            count = len(chunk.sampled)
-            token_ids = sampled[end : (end := end + count)]
-            if count > 1:
+            num_sampled = len(chunk.sampled)
+            token_ids = all_token_ids[start : start + num_sampled]
+            if num_sampled > 1:
                 token_ids = [token_id for token_id in token_ids if token_id >= 0]
-            wanted = chunk.request.params.logprobs is not None
-            logprobs = list(islice(self.logprobs, count)) if wanted else None
-            scored = list(islice(self.prompt_logprobs, len(chunk.scored))) if chunk.scored else []
-            yield ChunkResult(chunk, token_ids, logprobs, scored)
+            is_finite = True not in faults[start : start + len(token_ids)]
+            start += num_sampled
 
-
-class Runner:
-    def __init__(self, stepper: Stepper) -> None:
-        self.stepper, self.step = stepper, stepper.step
-        self.model, self.state, self.caches = self.step.model, self.step.state, self.step.caches
-        self.config, self.device = self.model.config, self.state.device
-        self.lm_head_rows = 0  # not counting a graph's padding
-
-    def on_device(self) -> AbstractContextManager[None]:
-        return running_on(self.device)
-
-    @property
-    def is_gpu(self) -> bool:
-        return self.device.type == "cuda"
-
-    def close(self) -> None:
-        self.stepper.close()
-
-    def launch(self, plan: Plan, before_step: Callable[[Plan], None] | None) -> Launched:
-        self.state.update(plan, self.step.ops)
-        if before_step is not None:
-            before_step(plan)
-        # Decodes first, and of those the longest first, so that none is left running alone.
-        widest = max(self.stepper.widths)
-        chunks = sorted(plan.chunks, key=lambda c: -c.end if c.end - c.start <= widest else 0)
-        spans = [(c.request.row, c.start, c.end, len(c.sampled)) for c in chunks]
-        result = self.stepper.run(spans, shared_prefix_len(plan, self.state.block_size))
-
-        needed = sum([len(chunk.sampled) + len(chunk.scored) for chunk in chunks])
-        self.lm_head_rows += needed if self.step.gather_before_matmul else plan.num_tokens
-        logprobs, prompt_logprobs = (
-            self._score_sampled(chunks, result),
-            self._score_prompts(chunks, result),
-        )
-        token_ids, done = download(result.token_ids), None
-        if self.is_gpu:
-            done = torch.cuda.Event()
-            done.record()
-        return Launched(chunks, token_ids, logprobs, prompt_logprobs, done)
-
-    def _score_sampled(self, chunks: list[Chunk], result: StepResult) -> Iterator[TopLogprobs]:
-        rows: list[int] = []
-        tops, end = [], 0
-        for chunk in chunks:
-            end += len(chunk.sampled)
-            if (top := chunk.request.params.logprobs) is not None:
-                rows += range(end - len(chunk.sampled), end)
-                tops += [top] * len(chunk.sampled)
-        if not rows:
-            return iter(())
-        index = upload(rows, self.device)
-        chosen = result.token_ids[index].clamp(min=0)
-        return self._score(lambda part: result.logits[index[part]], chosen, tops)
-
-    def _score_prompts(self, chunks: list[Chunk], result: StepResult) -> Iterator[TopLogprobs]:
-        rows: list[int] = []
-        targets, tops, first = [], [], 0
-        for chunk in chunks:
-            if scored := chunk.scored:
-                rows += [first + position - chunk.start for position in scored]
-                targets += chunk.request.token_ids[scored.start + 1 : scored.stop + 1]
-                tops += [chunk.request.params.prompt_logprobs or 0] * len(scored)
-            first += chunk.end - chunk.start
-        if not rows:
-            return iter(())
-        index, chosen = upload(rows, self.device), upload(targets, self.device)
-        states = result.hidden, result.all_logits
-        return self._score(lambda part: self.step.logits_at(index[part], *states), chosen, tops)
-
-    def _score(
-        self, logits_of: Callable[[slice], Tensor], chosen: Tensor, tops: list[int]
-    ) -> Iterator[TopLogprobs]:
-        """Launches the work now. The iterator is to be read once the device has done it."""
-        slices: list[Scores] = []
-        for start in range(0, len(tops), ROWS_AT_ONCE):
-            part = slice(start, start + ROWS_AT_ONCE)
-            slices.append(score(logits_of(part), chosen[part], max(tops[part])))
-        return read_scores(slices, tops)
+            logprobs = None
+            if chunk.request.params.logprobs is not None:
+                logprobs = list(islice(self.logprobs, num_sampled))
+            prompt_logprobs = None
+            if chunk.scored:
+                prompt_logprobs = list(islice(self.prompt_logprobs, len(chunk.scored)))
+                is_finite = is_finite and not any_is_nan(prompt_logprobs)
+            yield ChunkResult(chunk, token_ids, logprobs, prompt_logprobs, is_finite)

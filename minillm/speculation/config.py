@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from minillm.speculation.proposer import Proposer
 from minillm.validation import check_choice, check_int, refuse
 
 COMMON_KEYS = ["num_speculative_tokens", "disable_by_batch_size"]
@@ -27,12 +28,14 @@ class SpeculativeConfig:
     disable_by_batch_size: int = 8
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any] | None, has_proposer: bool) -> SpeculativeConfig:
+    def parse(cls, given: Mapping[str, Any] | None, proposer: object) -> SpeculativeConfig:
+        if not isinstance(proposer, Proposer | None):
+            refuse("proposer", "an instance of a minillm.speculation.Proposer", proposer)
         if not isinstance(given, Mapping | None):
             refuse("speculative_config", "a dict", given)
         given = dict(given or {})
         method = "proposer"
-        if not has_proposer:
+        if proposer is None:
             method = given.get("method", "draft_model")
             check_choice("speculative_config['method']", method, ["draft_model", "ngram"])
         for key, value in list(given.items()):

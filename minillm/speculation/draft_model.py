@@ -1,25 +1,38 @@
 """A small model that guesses for a large one."""
 
-from minillm.engine import Chunk, Limits, Plan
-from minillm.runner.stepper import Stepper
+from torch import Tensor
+
+from minillm.engine import Chunk, Limits, Plan, Request
+from minillm.ops.batch import Batch
+from minillm.runner.graphs import Graphs
+from minillm.runner.step import Step
 from minillm.speculation.proposer import Proposer
 
 
+class DraftStep(Step):
+    def commit(self, batch: Batch, token_ids: Tensor) -> Tensor:
+        """A guess is put in its row, but the row's length stays: only the target commits."""
+        self.state.tokens[batch.logit_rows, batch.logit_positions + 1] = token_ids
+        return token_ids
+
+
 class DraftModel(Proposer):
-    """Writes its guesses straight into the request rows, so the host never waits for them.
+    """Writes its guesses straight into the requests' rows, so the host never waits for them.
 
     It has a paged cache of its own, addressed through the target's block tables. It samples from
     the same rows as the target too, so with the same penalties, filters and noise.
     """
 
-    def __init__(self, stepper: Stepper, limits: Limits) -> None:
-        self.stepper, self.budget = stepper, limits.max_num_batched_tokens
-        self.context = stepper.step.model.config.max_positions
+    def __init__(self, graphs: Graphs, limits: Limits) -> None:
+        self.graphs = graphs
+        self.limits = limits
+        self.max_positions = graphs.step.model.config.max_positions
         self.num_computed = [0] * limits.max_num_seqs  # of each row, in the draft's cache
         self.hash_of_block: dict[int, bytes] = {}  # of the blocks that the draft has filled
 
     def propose(self, token_ids: list[int], limit: int) -> list[int]:
-        return [0] * min(limit, self.context - len(token_ids))  # places, which before_step fills
+        """The scheduler needs only their number. `before_step` overwrites these zeros."""
+        return [0] * min(limit, self.max_positions - len(token_ids))
 
     def before_step(self, plan: Plan) -> None:
         for chunk in plan.admitted:
@@ -27,35 +40,40 @@ class DraftModel(Proposer):
         for chunk in plan.chunks:  # where the target went back, past rejected drafts, so do we
             row = chunk.request.row
             self.num_computed[row] = min(self.num_computed[row], chunk.start)
-        chunks = [chunk for chunk in plan.chunks if chunk.num_drafts]
-        for chunk in chunks:
+        verifying = [chunk for chunk in plan.chunks if chunk.num_drafts]
+        for chunk in verifying:
             self.catch_up(chunk)
-        for depth in range(max((chunk.num_drafts for chunk in chunks), default=0)):
-            spans = []
-            for chunk in chunks:
-                if depth < chunk.num_drafts:
-                    row, end = chunk.request.row, chunk.start + depth + 1
-                    spans.append((row, self.num_computed[row], end, 1))
-                    self.num_computed[row] = end
-            self.stepper.run(spans)
+        for depth in range(max((chunk.num_drafts for chunk in verifying), default=0)):
+            guessing = [
+                self.next_chunk(chunk.request, end=chunk.start + depth + 1, num_sampled=1)
+                for chunk in verifying
+                if depth < chunk.num_drafts
+            ]
+            self.graphs.run(guessing)
+
+    def next_chunk(self, request: Request, end: int, num_sampled: int) -> Chunk:
+        start = self.num_computed[request.row]
+        self.num_computed[request.row] = end
+        return Chunk(request, start, end, scored=range(0), sampled=range(end - num_sampled, end))
 
     def catch_up(self, chunk: Chunk) -> None:
         """Compute the prompt, or whatever was generated while the batch was too large to draft."""
-        request, size = chunk.request, self.stepper.step.state.block_size
+        request = chunk.request
+        row = request.row
+        size = self.limits.block_size
         hashes = request.block_hashes[: min(request.num_published, chunk.start // size)]
-        done = self.num_computed[request.row]
-        for index in range(done // size, len(hashes)):  # the draft's own prefix hits
+        for index in range(self.num_computed[row] // size, len(hashes)):
             if self.hash_of_block.get(request.blocks[index]) != hashes[index]:
                 break
-            done = (index + 1) * size
+            self.num_computed[row] = (index + 1) * size  # a prefix hit in the draft's own cache
         # One token behind is usual, after a round that accepted everything. That one can wait.
-        while done < chunk.start - 1:
-            start, done = done, min(done + self.budget, chunk.start)
-            self.stepper.run([(request.row, start, done, 0)])
-        self.num_computed[request.row] = done
-        for block in request.blocks[done // size :]:  # which this round may write to
+        while self.num_computed[row] < chunk.start - 1:
+            end = min(self.num_computed[row] + self.limits.max_num_batched_tokens, chunk.start)
+            self.graphs.run([self.next_chunk(request, end, num_sampled=0)])
+        num_full = self.num_computed[row] // size
+        for block in request.blocks[num_full:]:  # this round may write to them
             self.hash_of_block.pop(block, None)
-        self.hash_of_block.update(zip(request.blocks, hashes[: done // size], strict=False))
+        self.hash_of_block.update(zip(request.blocks, hashes[:num_full], strict=False))
 
     def close(self) -> None:
-        self.stepper.close()
+        self.graphs.close()

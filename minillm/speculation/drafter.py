@@ -1,12 +1,17 @@
 """When to draft, and for whom."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from numbers import Integral
 from typing import Any
 
-from minillm.engine import Plan, Scheduler
+from minillm.engine import Limits, Plan, Scheduler
+from minillm.runner.graphs import Graphs
+from minillm.runner.shapes import PREFILL_TOKENS, decode_shapes
+from minillm.runner.step import Step
 from minillm.speculation.config import SpeculativeConfig
+from minillm.speculation.draft_model import DraftModel, DraftStep
+from minillm.speculation.lookup import PromptLookup
 from minillm.speculation.proposer import Proposer
 from minillm.validation import refuse
 
@@ -56,3 +61,26 @@ class Drafter:
 def clear_drafts(scheduler: Scheduler) -> None:
     for request in scheduler.running:
         request.drafts = []
+
+
+def make_drafter(
+    config: SpeculativeConfig,
+    limits: Limits,
+    vocab_size: int,
+    *,
+    proposer: Proposer | None,  # the user's own
+    make_draft_step: Callable[[type[Step]], Step],
+    with_graphs: bool,
+) -> Drafter:
+    if proposer is not None:
+        return Drafter(proposer, config, vocab_size)
+    if config.method == "ngram":
+        lookup = PromptLookup(config.prompt_lookup_max, config.prompt_lookup_min)
+        return Drafter(lookup, config, vocab_size)
+    # After a round that accepted every guess, the draft model has two tokens to compute.
+    most_seqs = min(config.disable_by_batch_size, limits.max_num_seqs)
+    graphs = Graphs(make_draft_step(DraftStep), decode_limits={1: most_seqs, 2: most_seqs})
+    if with_graphs:
+        graphs.capture(decode_shapes(graphs.decode_limits))
+        graphs.warm_up([4, min(PREFILL_TOKENS), max(PREFILL_TOKENS)])  # one for each product
+    return Drafter(DraftModel(graphs, limits), config, vocab_size)

@@ -52,5 +52,5 @@ def test_the_engine_runs_on_the_solution_and_a_gpu_captures_it(reference):
     params = SamplingParams(temperature=0.8, top_k=20, seed=3, max_tokens=12, ignore_eos=True)
     options = {"ops": {"sample": solved.sample}, "enforce_eager": False, "max_num_seqs": 4}
     with course.load(9, course.tiny_model(), **options) as llm:
-        assert bool(llm.engine.runner.stepper.graphs) == course.HAS_GPU
+        assert bool(llm.engine.runner.graphs.captured) == course.HAS_GPU
         assert_baseline(reference, generate(llm, [ids(5), ids(9), ids(20)], params), params)

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from minillm import LLM, SamplingParams
 from minillm.engine import Scheduler
 from minillm.flags import DEFAULT_MODEL
-from minillm.runner.logprobs import ROWS_AT_ONCE
+from minillm.runner.logprobs import POSITIONS_AT_ONCE
 from tests.helpers import (
     PARIS_IDS,
     assert_clean,
@@ -116,7 +116,7 @@ def test_without_the_gather_every_row_goes_and_the_results_are_the_same(referenc
 def test_a_long_prompt_is_scored_in_slices(reference):
     llm, head_rows = spying_llm()
     [result] = generate(llm, ids(1000), greedy(0, prompt_logprobs=1))
-    assert sum(head_rows) == 999 and max(head_rows) == ROWS_AT_ONCE
+    assert sum(head_rows) == 999 and max(head_rows) == POSITIONS_AT_ONCE
     assert_logprobs(reference, ids(1000), 1, result.prompt_logprobs[1:], 1)
 
 

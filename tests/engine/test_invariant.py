@@ -1,13 +1,45 @@
-"""Whatever the engine's sizes, and whenever requests come and go, their tokens are the same."""
+"""Whatever the engine's sizes, and whenever requests come and go, their tokens are the same.
+
+Without a GPU, stand-ins take the place of CUDA graphs, and of a card that sizes the pool.
+"""
 
 import random
+from contextlib import nullcontext
+from functools import cache
 
 import pytest
 
 from minillm import SamplingParams
-from minillm.course import HAS_GPU, tiny_model
+from minillm.course import DEVICE, HAS_GPU, Reference, tiny_model
+from minillm.engine import Scheduler
+from minillm.runner.memory import free_bytes
 from minillm.speculation import Proposer
 from tests.helpers import assert_baseline, assert_clean, assert_logprobs, ids, make_llm
+from tests.stand_ins import StandInCard, replayed_shapes, use_stand_in_graphs
+
+MODELS = {
+    "full": {"family": "llama"},
+    "window": {"family": "mistral", "sliding_window": 6},
+    "both": {"family": "gemma3_text", "sliding_window": 6},
+}
+
+
+@cache
+def reference_for(name):
+    return Reference(tiny_model(**MODELS[name]))
+
+
+@pytest.fixture(autouse=True)
+def _graphs_everywhere(monkeypatch):
+    if not HAS_GPU:
+        use_stand_in_graphs(monkeypatch)
+
+
+class AnyVictim(Scheduler):
+    """Being swapped, it also has every plan audited, which must raise no false alarm."""
+
+    def pick_victim(self, candidates):
+        return random.Random(len(self.waiting) + candidates[0].num_computed).choice(candidates)
 
 
 class OftenRight(Proposer):
@@ -24,7 +56,7 @@ class OftenRight(Proposer):
         return guess
 
 
-def random_engine(rng, proposer, reference):
+def random_engine(rng, proposer, model):
     block_size = rng.choice([1, 4, 16] if HAS_GPU else [1, 2, 4, 16, 32])  # each is a compilation
     options = {
         "block_size": block_size,
@@ -37,16 +69,19 @@ def random_engine(rng, proposer, reference):
         "gather_before_matmul": rng.random() < 0.8,
         "cache_outputs": rng.random() < 0.8,
         "attention_backend": rng.choice(["auto", "auto", "auto", "loop", "padded"]),
+        "enforce_eager": rng.random() < 0.2 or None,
+        "scheduler_cls": rng.choice([Scheduler, AnyVictim]),
     }
     rounds = {"num_speculative_tokens": rng.choice([1, 2, 5])}
     rounds["disable_by_batch_size"] = rng.choice([1, 2, 8])
     if proposer == "ngram":
         options["speculative_config"] = rounds | {"method": "ngram", "prompt_lookup_min": 1}
     elif proposer == "draft":
-        options["speculative_config"] = rounds | {"model": tiny_model(seed=rng.choice([0, 0, 1]))}
+        draft = tiny_model(**MODELS[model], seed=rng.choice([0, 0, 1]))
+        options["speculative_config"] = rounds | {"model": draft}
     elif proposer == "own":
-        options |= {"speculative_config": rounds, "proposer": OftenRight(reference, rng)}
-    return make_llm(**options)
+        options |= {"speculative_config": rounds, "proposer": OftenRight(reference_for(model), rng)}
+    return make_llm(tiny_model(**MODELS[model]), **options)
 
 
 def random_request(rng):
@@ -68,14 +103,66 @@ def random_request(rng):
 
 @pytest.mark.parametrize("proposer", [None, "ngram", "draft", "own"])
 @pytest.mark.parametrize("seed", range(25))
-def test_tokens_do_not_depend_on_scheduling(seed, proposer, reference):
+def test_tokens_do_not_depend_on_scheduling(seed, proposer):
     rng = random.Random(f"{seed} {proposer}")
-    llm = random_engine(rng, proposer, reference)
-    engine, limits = llm.engine, llm.engine.limits
+    model = rng.choice(["full", "full", "window", "both"])
+    llm = random_engine(rng, proposer, model)
     requests = {str(index): random_request(rng) for index in range(10)}
-    arrivals = {name: rng.choice([0, rng.randrange(40)]) for name in requests}
+    run_and_check(llm, requests, reference_for(model), rng, latest_arrival=40)
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("seed", range(3))
+def test_nor_on_a_prefix_that_a_large_batch_shares(seed, model, monkeypatch):
+    monkeypatch.setattr("minillm.runner.shapes.SHARED_PREFIX_TOKENS", 32)
+    rng = random.Random(f"{seed} {model}")
+    llm = make_llm(
+        tiny_model(**MODELS[model]),
+        max_num_seqs=rng.choice([20, 24, 40]),
+        max_model_len=256,
+        num_gpu_blocks_override=rng.choice([100, 400]),
+        async_scheduling=rng.random() < 0.5,
+    )
+    opening = ids(rng.randint(32, 170))
+    requests = {}
+    for index in range(30):
+        prompt, params = random_request(rng)
+        params.max_tokens = params.max_tokens and params.max_tokens + 8
+        params.prompt_logprobs = None if params.max_tokens else 1  # scoring shares no blocks
+        if params.max_tokens:
+            requests[str(index)] = opening + prompt, params
+    run_and_check(llm, requests, reference_for(model), rng, latest_arrival=4)
+    if not HAS_GPU:
+        assert {shape.kind for shape in replayed_shapes(llm)} >= {"shared prefix", "decode"}
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_nor_on_the_size_of_the_card(seed, monkeypatch):
+    """The sizes come from a rehearsal, and then no step may run out of memory."""
+    rng = random.Random(seed)
+    options = {"num_gpu_blocks_override": None, "max_num_seqs": None, "max_model_len": 512}
+    if HAS_GPU:
+        card = nullcontext()
+        options["gpu_memory_utilization"] = rng.uniform(0.3e9, 1e9) / free_bytes(DEVICE)
+    else:
+        card = StandInCard(total_bytes=rng.randint(4, 12) * 10**6)
+        card.as_the_gpu(monkeypatch)
+        options |= {"gpu_memory_utilization": 1, "enforce_eager": seed % 2 == 0}
+        options["max_num_seqs"] = None if options["enforce_eager"] else 8
+    requests = {str(index): random_request(rng) for index in range(12)}
+    with card:
+        llm = make_llm(**options)
+    run_and_check(llm, requests, reference_for("full"), rng, latest_arrival=4, card=card)
+    assert HAS_GPU or llm.engine.limits.max_num_batched_tokens < 8192
+
+
+def run_and_check(llm, requests, reference, rng, latest_arrival, card=None):
+    engine = llm.engine
+    limits = engine.limits
+    arrivals = {name: rng.choice([0, rng.randrange(latest_arrival)]) for name in requests}
     aborts = {name: arrivals[name] + rng.randrange(20) for name in rng.sample(list(requests), 2)}
-    results, streamed = {}, {}
+    results = {}
+    streamed = {}
 
     for step in range(5000):
         for name, request in requests.items():
@@ -83,7 +170,8 @@ def test_tokens_do_not_depend_on_scheduling(seed, proposer, reference):
                 engine.add_request(name, *request)
             if aborts.get(name) == step:
                 engine.abort(name)
-        plan, outputs = engine.step()
+        with card or nullcontext():
+            plan, outputs = engine.step()
         assert sum(chunk.num_tokens for chunk in plan.chunks) <= limits.max_num_batched_tokens
         held = [block for request in engine.scheduler.running for block in request.blocks]
         assert engine.pool.ref_counts == [held.count(block) for block in range(limits.num_blocks)]

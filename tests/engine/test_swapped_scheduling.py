@@ -209,3 +209,14 @@ def test_a_broken_invariant_is_named(part, message):
     with pytest.raises(RuntimeError, match=message):
         generate(llm, prompts, params)
     assert_clean(llm)
+
+
+def test_a_pool_may_reserve_more_blocks_than_a_context_needs(reference):
+    class Generous(BlockPool):
+        def grow(self, request, num_tokens):
+            return super().grow(request, num_tokens + 70)
+
+    llm = make_llm(
+        block_size=4, max_model_len=16, block_pool_cls=Generous, num_gpu_blocks_override=99
+    )
+    assert_baseline(reference, generate(llm, [ids(3), ids(5, 1), ids(6, 2)], greedy()), greedy())

@@ -121,5 +121,5 @@ def test_dummy_weights_need_only_a_config(folder):
 
 def test_fp8_scales_come_from_the_checkpoint(folder):
     edit_weights(folder, {"model.layers.1.self_attn.k_scale": torch.tensor(0.25)})
-    caches = make_llm(folder, kv_cache_dtype="fp8").engine.runner.caches
+    caches = make_llm(folder, kv_cache_dtype="fp8").engine.runner.step.caches
     assert [cache[2:] for cache in caches] == [(1, 1), (0.25, 1)]

@@ -1,43 +1,31 @@
 """Each of a checkpoint's names leads to its place in the decoder."""
 
-import shutil
-
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from minillm.course import Reference, tiny_model
 from minillm.model.families import FAMILIES
-from tests.helpers import assert_baseline, generate, greedy, ids, make_llm
+from tests.helpers import assert_logprobs, generate, greedy, ids, make_llm, with_one_weight
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256}  # so that a CPU packs the matrices
 
 
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_writing_another_checkpoint_by_name_gives_its_tokens(family, tied):
+def test_writing_another_checkpoint_by_name_gives_its_logprobs(family, tied):
     first = tiny_model(family, **WIDE, tie_word_embeddings=tied)
     second = tiny_model(family, seed=1, **WIDE, tie_word_embeddings=tied)
-    llm = make_llm(first, enable_prefix_caching=False)
-    before = generate(llm, ids(9), greedy())
-    named_weights = llm.engine.runner.model.named_weights
+    llm = make_llm(first)
+    named_weights = llm.engine.runner.step.model.named_weights
     tensors = load_file(second / "model.safetensors")
     assert tensors.keys() | {"lm_head.weight"} == named_weights.keys()
     with torch.inference_mode():
         for name, tensor in tensors.items():
             for place in named_weights[name]:
                 place.copy_(tensor)
-    after = generate(llm, ids(9), greedy())
-    assert_baseline(Reference(second), after, greedy())
-    assert after[0].outputs[0].token_ids != before[0].outputs[0].token_ids
-
-
-def with_one_weight(value, name, folder):
-    shutil.copytree(tiny_model(), folder, dirs_exist_ok=True)
-    tensors = load_file(folder / "model.safetensors")
-    tensors[name].view(-1)[7] = value
-    save_file(tensors, folder / "model.safetensors")
-    return folder
+    [result] = generate(llm, ids(20), greedy(1, prompt_logprobs=2))
+    assert_logprobs(Reference(second), ids(20), 1, result.prompt_logprobs[1:], top=2)
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])

@@ -1,24 +1,25 @@
 """Triton's kernels, graphs and running ahead, inside the engine."""
 
-from pydoc_data.topics import topics
-
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from minillm import SamplingParams
-from minillm.course import DEVICE, HAS_GPU, Reference, tiny_model
+from minillm.course import DEVICE, Reference, tiny_model
 from minillm.flags import DEFAULT_MODEL
 from minillm.ops.attention.interface import without_cudnn
 from minillm.ops.norms import rms_norm
-from minillm.runner.inputs import GraphShape, pack_inputs
-from minillm.runner.transfer import upload
-from tests.helpers import assert_baseline, complete, drain, generate, greedy, ids, make_llm
+from tests.helpers import assert_baseline, drain, generate, greedy, ids, make_llm
 from tests.twins import needs_triton
 
 TRITON = {"kernels": "triton", "attention_backend": "triton"}
 EAGER_LOOP = {"kernels": "torch", "attention_backend": "loop", "async_scheduling": False}
 EVERY_OPTION = {"seed": 3, "top_k": 20, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.3}
+PLACES = ["the harbour", "the mill", "the school", "the bridge", "the market", "the library"]
+EVENTS = ["was built of stone", "burned down", "was sold to a baker", "flooded", "was painted"]
+OPENING = "".join(
+    f"In {1600 + 2 * year}, {PLACES[year % 6]} {EVENTS[year % 5]}. " for year in range(50)
+)
 
 
 @needs_triton
@@ -31,33 +32,10 @@ def test_an_engine_of_kernels_equals_transformers(family):
     assert_baseline(Reference(model), generate(llm, [ids(5), ids(20, 1)], params), params)
 
 
-@needs_triton
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # padding computes on unwritten memory
-@pytest.mark.parametrize("shape", [GraphShape(4, 1), GraphShape(4, 3), GraphShape(4, 1, 64)])
-def test_padding_writes_to_no_live_block_or_row(shape, reference):
-    llm = make_llm(**TRITON, enforce_eager=True)
-    stepper, prompts = llm.engine.runner.stepper, [ids(3 + i, i) for i in range(3)]
-    step, state = stepper.step, stepper.step.state
-
-    def run_padded(spans, shared_len):
-        inputs = pack_inputs(spans, shape.width, state.spare_row, shape)
-        return step(inputs, inputs.unpack(upload(inputs.packed, DEVICE)))
-
-    for index, prompt in enumerate(prompts):
-        llm.engine.add_request(str(index), prompt, greedy(2))
-    llm.engine.step()
-    stepper.run = run_padded
-    results = drain(llm)
-    assert_baseline(reference, list(results.values()), greedy(2))
-    written = ~step.caches[0].keys[:-1, 0, :, 0].isnan()
-    assert written.sum() == sum(len(prompt) + 1 for prompt in prompts)
-    assert state.lengths.tolist() == [5, 6, 7, 0, 0]
-
-
 @pytest.mark.gpu
 def test_the_fast_path_is_the_default_and_a_swapped_op_turns_graphs_off():
     def has_graphs(**options):
-        return bool(make_llm(**options).engine.runner.stepper.graphs)
+        return bool(make_llm(**options).engine.runner.graphs.captured)
 
     assert has_graphs() and make_llm().engine.runs_ahead
     assert not has_graphs(enforce_eager=True) and not has_graphs(attention_backend="loop")
@@ -84,7 +62,7 @@ def test_graphs_and_running_ahead_equal_the_eager_loop(options, reference):
 @pytest.mark.gpu
 def test_a_request_joins_a_large_batch_in_a_graph(reference):
     llm = make_llm(max_num_seqs=48, num_gpu_blocks_override=200)
-    llm.engine.runner.stepper.run_eagerly = None
+    llm.engine.runner.graphs.run_eagerly = None
     for index in range(44):
         llm.engine.add_request(str(index), ids(5 + index % 16, index), greedy(8))
         if index >= 40:
@@ -122,7 +100,8 @@ def test_a_step_waits_for_the_device_once_and_launches_no_kernel_itself(draft, m
 def test_16_bit_logprobs_are_as_near_float32_as_transformers_own(dtype, batch, shared):
     sizes = {"max_num_seqs": batch, "num_gpu_blocks_override": 4096}
     llm = make_llm(DEFAULT_MODEL, dtype=dtype, **sizes)
-    opening = llm.get_tokenizer().encode(topics["types"][:6000])[:shared]
+    opening = llm.get_tokenizer().encode(OPENING)[:shared]
+    assert len(opening) == shared
     prompts = [
         opening + llm.get_tokenizer().encode(f"In {1700 + i}, a") for i in range(max(batch, 8))
     ]
@@ -155,28 +134,5 @@ def test_an_fp8_cache_stays_near_the_exact_one():
         llm = make_llm(kv_cache_dtype=cache_dtype)
         [result] = generate(llm, ids(60), greedy(3, prompt_logprobs=0))
         logprobs.append([e.logprob for row in result.prompt_logprobs[1:] for e in row.values()])
-    assert llm.engine.runner.caches[0].keys.element_size() == 1
+    assert llm.engine.runner.step.caches[0].keys.element_size() == 1
     assert 1e-3 < (torch.tensor(logprobs[0]) - torch.tensor(logprobs[1])).abs().mean() < 0.25
-
-
-def test_kernels_that_cannot_run_are_an_error_if_named_and_a_warning_if_not(monkeypatch, caplog):
-    monkeypatch.setattr("minillm.assemble.why_no_triton", lambda *_: "the card is too old")
-    with pytest.raises(ValueError, match="the card is too old"):
-        make_llm(kernels="triton")
-    assert len(complete(make_llm(max_model_len=64), "a", greedy()).token_ids) == 10
-    assert caplog.text.count("the card is too old") == HAS_GPU
-
-
-@pytest.mark.parametrize(
-    ("num_requests", "odd_one_out", "expected"), [(19, False, 528), (15, False, 0), (19, True, 0)]
-)
-def test_a_prefix_that_all_share_is_read_once(num_requests, odd_one_out, expected, reference):
-    llm, seen = make_llm(max_num_seqs=24, num_gpu_blocks_override=200), []
-    stepper = llm.engine.runner.stepper
-    run = stepper.run
-    stepper.run = lambda spans, shared_len: seen.append(shared_len) or run(spans, shared_len)
-    prompts = [ids(530) + ids(1 + index, index) for index in range(num_requests)]
-    if odd_one_out:
-        prompts[7] = ids(100) + ids(500, 1)
-    assert_baseline(reference, generate(llm, prompts, greedy(4)), greedy(4))
-    assert seen[0] == 0 and seen[-1] == expected

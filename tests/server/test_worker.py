@@ -4,10 +4,13 @@ import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from minillm import SamplingParams
+import pytest
+
+from minillm import CompletionOutput, RequestOutput, SamplingParams
 from minillm.course.dry_run import dry_engine
 from minillm.outputs import StepOutput
 from minillm.server.app import off_the_loop
+from minillm.server.errors import ApiError
 from minillm.server.mailboxes import Mailboxes
 from minillm.server.order import Order, Prompt
 from minillm.server.schemas import Body
@@ -67,3 +70,24 @@ def test_large_bodies_are_read_one_at_a_time_and_hold_up_no_small_one():
 
     with ThreadPoolExecutor(1) as slow_lane:
         asyncio.run(scenario(slow_lane))
+
+
+def test_a_request_that_ends_in_an_error_fails_its_own_answer_alone():
+    async def scenario():
+        mailboxes = Mailboxes()
+        order = Order(Body(), [Prompt(None, [1])], SamplingParams())
+        broken = mailboxes.open(order)
+        sound = mailboxes.open(order)
+        result = RequestOutput("", None, [1], [CompletionOutput(0, stop_reason="it overflowed")])
+        mailboxes.deliver(
+            [
+                StepOutput(*broken.first_choice, 0, [], "", None, "error", result),
+                StepOutput(*sound.first_choice, 0, [5], "a", None, "length", result),
+            ]
+        )
+        with pytest.raises(ApiError) as failure:
+            await broken.take()
+        assert (failure.value.status, failure.value.message) == (500, "it overflowed")
+        assert [piece.text for piece in await sound.take()] == ["a"]
+
+    asyncio.run(scenario())

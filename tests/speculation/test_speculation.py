@@ -68,7 +68,7 @@ def test_the_target_as_its_own_draft_is_nearly_always_right(sizes, reference):
 def test_a_draft_forgets_rejected_tokens_across_a_pause(reference):
     """A spoilt round leaves wrong keys in the draft's cache, and then drafting pauses."""
     llm = make_llm(speculative_config=drafting(tiny_model(), 4, disable_by_batch_size=1))
-    step = llm.engine.drafter.proposer.stepper.step
+    step = llm.engine.drafter.proposer.graphs.step
     llm.engine.add_request("long", ids(4), greedy(80))
     llm.engine.step()
     with torch.inference_mode():
@@ -86,9 +86,9 @@ def test_a_draft_forgets_rejected_tokens_across_a_pause(reference):
 
 def test_the_draft_has_prefix_hits_too():
     llm, computed = make_llm(speculative_config=drafting(tiny_model(), 2)), []
-    stepper = llm.engine.drafter.proposer.stepper
-    run = stepper.run
-    stepper.run = lambda spans: computed.extend(e - s for _, s, e, _ in spans) or run(spans)
+    graphs = llm.engine.drafter.proposer.graphs
+    run = graphs.run
+    graphs.run = lambda chunks: computed.extend(c.num_tokens for c in chunks) or run(chunks)
     generate(llm, ids(200), SamplingParams(n=3, seed=1, max_tokens=4, ignore_eos=True))
     generate(llm, ids(200), greedy(4))
     assert sum(computed) == 192 + 4 * (8 + 2) and acceptance(llm) == 1

@@ -1,0 +1,185 @@
+"""From a model's name and the options to a running engine: choose, load, size, capture."""
+
+import os
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from minillm.devices import pick_device
+from minillm.engine import Limits
+from minillm.engine.engine import Engine
+from minillm.engine.intake import Intake
+from minillm.engine.interfaces import Drafter
+from minillm.model.config import ModelConfig, read_config
+from minillm.model.decoder import Decoder
+from minillm.model.files import find_model
+from minillm.model.loader import Loader
+from minillm.model.weights import RandomWeights, Weights
+from minillm.ops.matrix import DenseMatrix
+from minillm.ops.packing import pack
+from minillm.options import Options
+from minillm.runner import memory
+from minillm.runner.graphs import Graphs
+from minillm.runner.rows import RequestRows
+from minillm.runner.runner import Runner
+from minillm.runner.shapes import all_shapes
+from minillm.runner.step import Step
+from minillm.runner.transfer import running_on
+from minillm.settings import Settings, choose_settings
+from minillm.sizing import Memory, blocks_per_context, settle_limits
+from minillm.text.tokenizer import Tokenizer
+
+
+class Checkpoint(NamedTuple):
+    folder: Path
+    config: ModelConfig
+
+
+def build(model: str | os.PathLike[str], options: Options) -> tuple[Engine[Runner], Settings, str]:
+    """The engine, what was chosen for it, and an account of its memory."""
+    device = pick_device(options.device)  # a wrong one should not wait for a download
+    checkpoints = find_checkpoints(model, options)
+    folder, config = checkpoints[0]
+    settings = choose_settings(options, device, [each.config for each in checkpoints])
+    tokenizer = None if options.skip_tokenizer_init else Tokenizer(folder)
+
+    with running_on(device):
+        models = [load(checkpoint, config, settings) for checkpoint in checkpoints]
+        measure = measure_gpu if device.type == "cuda" else measure_cpu
+        limits, account = settle_limits(options, measure(models, settings), config.max_positions)
+        runner, drafter = make_runner(models, settings, limits)
+
+    intake = Intake(
+        tokenizer=tokenizer,
+        vocab_size=config.vocab_size,
+        eos_ids=set(config.eos_token_ids) | (tokenizer.eos_ids if tokenizer else set()),
+        max_model_len=limits.max_model_len,
+        seed=options.seed,
+    )
+    engine = Engine(
+        runner,
+        intake,
+        limits,
+        runs_ahead=settings.running_ahead.is_on,
+        drafter=drafter,
+        scheduler_cls=options.scheduler_cls,
+        block_pool_cls=options.block_pool_cls,
+    )
+    return engine, settings, account
+
+
+def find_checkpoints(model: str | os.PathLike[str], options: Options) -> list[Checkpoint]:
+    """The model's, and then that of any draft model."""
+
+    def find(name: str | os.PathLike[str]) -> Checkpoint:
+        folder = find_model(name, weights=options.load_format != "dummy")
+        return Checkpoint(folder, read_config(folder))
+
+    target = find(model)
+    if (options.max_model_len or 0) > target.config.max_positions:
+        raise ValueError(
+            f"max_model_len={options.max_model_len}, but the model has only "
+            f"{target.config.max_positions} positions"
+        )
+    speculation = options.speculation()
+    if not (speculation and speculation.model):
+        return [target]
+    from minillm.speculation.draft_checkpoint import check_same_tokenizer
+
+    draft = find(speculation.model)
+    check_same_tokenizer(
+        target.folder, draft.folder, target.config.vocab_size, draft.config.vocab_size
+    )
+    return [target, draft]
+
+
+def load(checkpoint: Checkpoint, target: ModelConfig, settings: Settings) -> Decoder:
+    folder, config = checkpoint
+    source = RandomWeights if settings.options.load_format == "dummy" else Weights
+    weights = source(folder, settings.device, settings.dtype)
+    loader = Loader(weights, store=pack if settings.packing else DenseMatrix)
+    if config.vocab_size != target.vocab_size:
+        from minillm.speculation.draft_checkpoint import DraftLoader
+
+        loader = DraftLoader(weights, loader.store, stored_vocab_size=config.vocab_size)
+        config = replace(config, vocab_size=target.vocab_size)
+    return Decoder(loader, config, settings.options.max_model_len or target.max_positions)
+
+
+def measure_gpu(models: list[Decoder], settings: Settings) -> Memory:
+    if not settings.graphs:  # then a user's op expects to see real tokens only
+        with_own_ops = replace(settings.options, ops=None, attention_backend="auto")
+        settings = replace(settings, options=with_own_ops)
+    meter = memory.PeakMeter(settings.device)
+
+    def working_bytes(limits: Limits) -> int | None:
+        return memory.rehearse(partial(make_runner, models, settings, limits), limits, meter)
+
+    return Memory(
+        on_gpu=True,
+        free_bytes=meter.free_at_start,
+        block_bytes=block_bytes(models, settings),
+        working_bytes=working_bytes,
+    )
+
+
+def measure_cpu(models: list[Decoder], settings: Settings) -> Memory:
+    """A CPU's pool is small beside its memory, so only the requests' rows are counted."""
+
+    def working_bytes(limits: Limits) -> int:
+        row_length = models[0].config.vocab_size + limits.max_model_len + blocks_per_context(limits)
+        return limits.max_num_seqs * row_length * torch.int32.itemsize
+
+    return Memory(
+        on_gpu=False,
+        free_bytes=memory.free_bytes(settings.device),
+        block_bytes=block_bytes(models, settings),
+        working_bytes=working_bytes,
+    )
+
+
+def block_bytes(models: list[Decoder], settings: Settings) -> int:
+    each = [memory.bytes_per_token(model.config, settings.cache_dtype) for model in models]
+    return settings.options.block_size * sum(each)
+
+
+def make_runner(
+    models: list[Decoder], settings: Settings, limits: Limits
+) -> tuple[Runner, Drafter | None]:
+    vocab_size = models[0].config.vocab_size
+    speculation = settings.options.speculation()
+    decode_limits = {1: limits.max_num_seqs}
+    most_logits = limits.max_num_seqs
+    if speculation:
+        most_drafting = min(speculation.disable_by_batch_size, limits.max_num_seqs)
+        decode_limits.setdefault(1 + speculation.num_speculative_tokens, most_drafting)
+        most_logits += most_drafting * speculation.num_speculative_tokens
+
+    state = RequestRows(limits, vocab_size, settings.device)
+    logits = torch.empty(most_logits, vocab_size, dtype=settings.dtype, device=settings.device)
+
+    def make_step(model: Decoder, kind: type[Step] = Step) -> Step:
+        ops = settings.ops_for(model.config)
+        caches = memory.make_caches(model, limits, settings.cache_dtype)
+        return kind(model, ops, caches, state, logits, settings.options.gather_before_matmul)
+
+    graphs = Graphs(make_step(models[0]), decode_limits)
+    if settings.graphs:
+        graphs.capture(all_shapes(decode_limits, limits.max_num_batched_tokens))
+        graphs.warm_up([max(decode_limits) + 2])
+    if not speculation:
+        return Runner(graphs), None
+    from minillm.speculation.drafter import make_drafter
+
+    drafter = make_drafter(
+        speculation,
+        limits,
+        vocab_size,
+        proposer=settings.options.proposer,
+        make_draft_step=partial(make_step, models[-1]),
+        with_graphs=settings.graphs.is_on,
+    )
+    return Runner(graphs), drafter

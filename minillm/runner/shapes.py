@@ -1,0 +1,109 @@
+"""Which batches get a CUDA graph, and which graph a batch is padded to.
+
+A graph replays fixed launches on tensors of fixed sizes, so it serves only batches of one shape.
+An engine captures a few dozen shapes, and pads each batch up to the cheapest that holds it: three
+decodes run in the graph for four. A batch that none holds is large enough to keep the device busy
+without a graph, and runs eagerly.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Literal, NamedTuple
+
+from minillm.engine import Chunk
+
+PREFILL_TOKENS = (64, 128, 256, 384, 512, 768, 1024)  # a short prefill is bound by launches too
+PREFILL_SEQS = (32, 256)  # logits are computed for each, so a nearly idle engine has its own set
+PREFILL_CONTEXT = 16_384  # a prefill's graph cannot split a decode's keys, which longer ones need
+# Below these, reading a shared prefix only once saves less than its two extra kernels cost.
+SHARED_PREFIX_SEQS = 16
+SHARED_PREFIX_TOKENS = 512
+
+# For each `decode_width`, the most sequences of a batch with it. The width is the most tokens that
+# a decode has: 1, or more when it verifies drafts.
+DecodeLimits = Mapping[int, int]
+
+
+class GraphShape(NamedTuple):
+    """In a "prefill" the sequences divide the tokens in any way, and each samples one at most."""
+
+    kind: Literal["decode", "shared prefix", "prefill"]
+    num_seqs: int
+    num_tokens: int
+    decode_width: int = 1
+
+    @property
+    def num_logits(self) -> int:
+        return self.num_seqs * self.decode_width
+
+
+def batch_sizes(most: int) -> list[int]:
+    """The numbers of decodes that get a graph."""
+    sizes = [1, 2, 4, 8, 16, 24, 32, 48, *range(64, 256, 32), *range(256, most, 128)]
+    return [size for size in sizes if size < most] + [most]
+
+
+def decode_shapes(decode_limits: DecodeLimits) -> list[GraphShape]:
+    shapes = []
+    for width, most_seqs in decode_limits.items():
+        for num_seqs in batch_sizes(most_seqs):
+            shapes.append(GraphShape("decode", num_seqs, num_seqs * width, width))
+    return shapes
+
+
+def all_shapes(decode_limits: DecodeLimits, token_budget: int) -> list[GraphShape]:
+    most_seqs = decode_limits[1]
+    shapes = decode_shapes(decode_limits)
+    for num_seqs in batch_sizes(most_seqs):
+        if num_seqs >= SHARED_PREFIX_SEQS:
+            shapes.append(GraphShape("shared prefix", num_seqs, num_seqs))
+    for num_seqs in sorted({min(size, most_seqs) for size in PREFILL_SEQS}):
+        for num_tokens in PREFILL_TOKENS:
+            if num_tokens < num_seqs:
+                continue
+            shapes.append(GraphShape("prefill", num_seqs, num_tokens))
+            if num_tokens >= token_budget:
+                break  # no step is longer
+    return shapes
+
+
+def choose_decode_width(chunks: list[Chunk], decode_limits: DecodeLimits) -> int:
+    """The wide decode kernel is compiled only for the batches that may verify drafts."""
+    widest = max(decode_limits)
+    if widest == 1 or len(chunks) > decode_limits[widest]:
+        return 1
+    return widest if any(1 < chunk.num_tokens <= widest for chunk in chunks) else 1
+
+
+def choose_shape(
+    chunks: list[Chunk], decode_width: int, shares_prefix: bool, shapes: Iterable[GraphShape]
+) -> GraphShape | None:
+    """The cheapest shape that holds these chunks, if any does."""
+    large_enough = [shape for shape in shapes if shape.num_seqs >= len(chunks)]
+    query_lens = [chunk.end - chunk.start for chunk in chunks]
+    if max(query_lens) <= decode_width:
+        kind = "shared prefix" if shares_prefix else "decode"
+        fitting = [s for s in large_enough if s.kind == kind and s.decode_width == decode_width]
+    elif any(chunk.num_drafts or chunk.end > PREFILL_CONTEXT for chunk in chunks):
+        fitting = []
+    else:
+        num_tokens = sum(query_lens)
+        fitting = [s for s in large_enough if s.kind == "prefill" and s.num_tokens >= num_tokens]
+    return min(fitting, key=lambda shape: (shape.num_tokens, shape.num_seqs), default=None)
+
+
+def shared_prefix_len(chunks: list[Chunk], block_size: int) -> int:
+    """The tokens in the blocks that all these decodes begin with, or 0 if they are too few."""
+    if len(chunks) < SHARED_PREFIX_SEQS:
+        return 0
+    if chunks[0].request.blocks[0] != chunks[-1].request.blocks[0]:
+        return 0  # the usual case, found at once
+    if any(chunk.num_tokens > 1 for chunk in chunks):
+        return 0
+    # What the first and the last table in sorted order have in common, all have.
+    tables = [chunk.request.blocks for chunk in chunks]
+    num_tokens = 0
+    for first, last in zip(min(tables), max(tables), strict=False):
+        if first != last:
+            return num_tokens if num_tokens >= SHARED_PREFIX_TOKENS else 0
+        num_tokens += block_size
+    return 0  # one of them has no block of its own, and so no keys beyond the prefix

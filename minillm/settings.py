@@ -1,0 +1,191 @@
+"""What will compute an engine's steps, and why. It is all decided before any weight is read.
+
+An option that names something gets it, or an error. "auto" takes the fastest thing that works, and
+on a GPU warns if that is not the usual one.
+"""
+
+import logging
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from minillm.devices import pick_dtype
+from minillm.model.config import ModelConfig
+from minillm.ops import packing
+from minillm.ops.attention import Attention
+from minillm.ops.attention.dispatch import why_unable
+from minillm.ops.attention.paged import why_attention_fails
+from minillm.ops.kv_cache import FP8
+from minillm.ops.output_cache import OutputCache
+from minillm.ops.table import TORCH_OPS, Ops, make_ops
+from minillm.ops.triton_support import why_no_triton
+from minillm.options import Options
+from minillm_kernels.card import card_of
+
+logger = logging.getLogger("minillm")
+CACHED_OUTPUT_TOKENS = 512  # enough for any decode step of the default sizes
+
+
+class Choice(NamedTuple):
+    is_on: bool
+    why: str
+
+    def __bool__(self) -> bool:
+        return self.is_on
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    options: Options
+    device: torch.device
+    dtype: torch.dtype
+    cache_dtype: torch.dtype
+    triton_kernels: Choice
+    triton_attention: Choice
+    graphs: Choice
+    packing: Choice
+    running_ahead: Choice
+
+    def kernels(self) -> Ops:
+        """The fastest of minillm's own operations."""
+        ops = TORCH_OPS
+        if self.triton_kernels:
+            from minillm.ops.triton_table import triton_ops  # which needs Triton installed
+
+            ops = triton_ops(
+                products=self.device.type == "cuda",  # a CPU has products of its own
+                cache_write=self.cache_dtype != FP8 or card_of(self.device).has_fp8,
+            )
+        backend = self.options.attention_backend
+        return replace(ops, attention=Attention(backend, allow_triton=self.triton_attention.is_on))
+
+    def ops_for(self, config: ModelConfig) -> Ops:
+        caches_outputs = self.options.cache_outputs
+        return make_ops(
+            self.kernels(),
+            output_cache=OutputCache(CACHED_OUTPUT_TOKENS) if caches_outputs else None,
+            replaced=self.options.ops or {},
+            gemma=config.family.gemma_norms,
+        )
+
+
+def choose_settings(options: Options, device: torch.device, configs: list[ModelConfig]) -> Settings:
+    """`configs` are of the model and of any draft model."""
+    dtype = pick_dtype(options.dtype, device, configs[0].family.overflows_float16)
+    cache_dtype = dtype if options.kv_cache_dtype == "auto" else FP8
+    kernels = choose_kernels(options, device, dtype)
+    attention = choose_attention(options, kernels, device, dtype, cache_dtype, configs)
+    return Settings(
+        options=options,
+        device=device,
+        dtype=dtype,
+        cache_dtype=cache_dtype,
+        triton_kernels=kernels,
+        triton_attention=attention,
+        graphs=choose_graphs(options, device, kernels, attention),
+        packing=choose_packing(options, device, dtype),
+        running_ahead=choose_running_ahead(options, device),
+    )
+
+
+def choose_kernels(options: Options, device: torch.device, dtype: torch.dtype) -> Choice:
+    if options.kernels == "torch":
+        return Choice(False, "kernels='torch'")
+    if options.kernels == "auto" and device.type != "cuda":
+        return Choice(False, "there is no GPU")
+    obstacle = why_no_triton(device, dtype)
+    if obstacle is None:
+        return Choice(True, "trial kernels ran")
+    if options.kernels == "triton":
+        raise ValueError(f"kernels='triton' cannot run here: {obstacle}")
+    logger.warning(f"Using PyTorch's operations, which are slower: {obstacle}")
+    return Choice(False, obstacle)
+
+
+def choose_attention(
+    options: Options,
+    kernels: Choice,
+    device: torch.device,
+    dtype: torch.dtype,
+    cache_dtype: torch.dtype,
+    configs: list[ModelConfig],
+) -> Choice:
+    backend = options.attention_backend
+    if backend not in ("auto", "triton"):
+        return Choice(False, f"attention_backend={backend!r}")
+    if "attention" in (options.ops or {}):
+        return Choice(False, "ops['attention'] is your own")
+    if backend == "auto" and device.type != "cuda":
+        return Choice(False, "there is no GPU")
+    if backend == "auto" and not kernels:
+        return kernels
+
+    features = frozenset({"prefix", "fp8_cache"} if cache_dtype == FP8 else {"prefix"})
+    obstacle = why_unable("triton", features, device, dtype)
+    for config in configs:
+        for layer_type in set(config.layer_types):
+            obstacle = obstacle or why_attention_fails(
+                device,
+                dtype,
+                cache_dtype,
+                num_heads=config.num_heads,
+                num_kv_heads=config.num_kv_heads,
+                head_dim=config.head_dim,
+                block_size=options.block_size,
+                window=config.window_of(layer_type),
+            )
+    if obstacle is None:
+        return Choice(True, "it ran a trial of this model's shape")
+    if backend == "triton":
+        raise ValueError(f"the 'triton' attention backend cannot run this: {obstacle}")
+    logger.warning(f"Using PyTorch's attention, which is slower: {obstacle}")
+    return Choice(False, obstacle)
+
+
+def choose_graphs(
+    options: Options, device: torch.device, kernels: Choice, attention: Choice
+) -> Choice:
+    """A graph cannot read values on the host. PyTorch's definitions do, and a user's op may."""
+    is_asked_for = options.enforce_eager is False
+    if options.enforce_eager:
+        return Choice(False, "enforce_eager=True")
+    if device.type != "cuda":
+        return Choice(False, "there is no GPU")
+    if options.ops and not is_asked_for:
+        return Choice(False, "an op is your own, and enforce_eager is not False")
+    if not kernels or not (attention or "attention" in (options.ops or {})):
+        why = "graphs need Triton's kernels and its attention"
+        if is_asked_for:
+            logger.warning(f"Running eagerly: {why}")
+        return Choice(False, why)
+    return Choice(True, "a replay costs the host one launch")
+
+
+def choose_packing(options: Options, device: torch.device, dtype: torch.dtype) -> Choice:
+    if device.type != "cpu" or dtype != torch.float32:
+        return Choice(False, "it is for float32 on a CPU")
+    if {"linear", "norm_linear"} & set(options.ops or {}):
+        return Choice(False, "your own product gets plain matrices")
+    lacking = [
+        layout for layout in (packing.HALVES, packing.FLOATS) if packing.why_unusable(layout)
+    ]
+    if not lacking:
+        return Choice(True, "a decode is bound by reading the weights")
+    why = "; ".join(f"not {layout.name}: {packing.why_unusable(layout)}" for layout in lacking)
+    warn_once(f"Products are slower with this build of PyTorch. Weights are {why}")
+    return Choice(len(lacking) == 1, why)
+
+
+def choose_running_ahead(options: Options, device: torch.device) -> Choice:
+    if options.async_scheduling is not None:
+        return Choice(options.async_scheduling, f"async_scheduling={options.async_scheduling}")
+    if device.type == "cuda":
+        return Choice(True, "the host schedules while the GPU computes")
+    return Choice(False, "there is no GPU to work beside the host")
+
+
+@cache
+def warn_once(message: str) -> None:
+    logger.warning(message)
