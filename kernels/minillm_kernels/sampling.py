@@ -1,120 +1,30 @@
-"""Exact min-p, top-k and top-p with no sort, and the Gumbel-max sampler."""
+"""The Gumbel-max sampler. `cutoffs.py` finds which tokens it may choose from.
+
+The token with the largest `score + temperature * Gumbel noise` is an exact draw from
+softmax(scores / temperature). So sampling is an argmax, with no softmax and no running
+sum, and greedy decoding is the same argmax with no noise. The noise is a hash of the
+seed, the position and the token id, so a request draws the same in any batch.
+
+The argmax takes two rounds, so that even one request is spread over the whole card:
+many programs each find the best of one block of the vocabulary, and one compares those.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from minillm_kernels.launch import FP_FUSION
+from minillm_kernels.cutoffs import INF, find_cutoffs
+from minillm_kernels.launch import FP_FUSION, cdiv, next_power_of_2
 
-INF = tl.constexpr(float("inf"))
+__all__ = ["find_cutoffs", "gumbel", "sample"]
 
-
-@triton.jit
-def tally(x, pivot, best, temperature, weight, above, below, COUNT: tl.constexpr):
-    """A score weighs 1 if COUNT, and otherwise its probability relative to the best."""
-    kept = (x >= pivot) & (x > -INF)
-    if COUNT:
-        weight += kept.to(tl.float32)
-    else:
-        weight += tl.where(kept, tl.exp((x - best) / temperature), 0.0)
-    return (
-        weight,
-        tl.minimum(above, tl.where(kept, x, INF)),
-        tl.maximum(below, tl.where(kept, -INF, x)),
-    )
-
-
-@triton.jit
-def weigh(row, pivot, best, temperature, COUNT: tl.constexpr):
-    """The weight of the scores from `pivot` up, the least of them, and the greatest of the rest.
-
-    Every score above `spill` is in `first` or `second`, so a high pivot needs no pass over memory.
-    """
-    scores_ptr, vocab, first, second, spill = row
-    weight = tl.zeros_like(first)
-    above, below = weight + INF, weight - INF
-    if pivot > spill:
-        below = tl.maximum(below, spill)
-        weight, above, below = tally(first, pivot, best, temperature, weight, above, below, COUNT)
-        weight, above, below = tally(second, pivot, best, temperature, weight, above, below, COUNT)
-    else:
-        for start in range(0, vocab, first.shape[0]):
-            token_ids = start + tl.arange(0, first.shape[0])
-            x = tl.load(scores_ptr + token_ids, mask=token_ids < vocab, other=-INF)
-            weight, above, below = tally(x, pivot, best, temperature, weight, above, below, COUNT)
-    return tl.sum(weight), tl.min(above), tl.max(below)
-
-
-@triton.jit
-def bisect(row, low, best, goal, temperature, COUNT: tl.constexpr):
-    """The greatest score, from `low` up, at which the weight reaches `goal`.
-
-    Both ends snap to real scores, so they meet exactly, in some 15 rounds.
-    """
-    _, _, first, second, spill = row
-    cheapest = tl.min(tl.where(second > spill, second, tl.where(first > spill, first, INF)))
-    high = best
-    while low < high:
-        middle = 0.5 * low + 0.5 * high
-        middle = tl.where(cheapest <= high, tl.maximum(middle, cheapest), middle)
-        pivot = tl.where(middle > low, middle, high)  # adjacent floats have no middle
-        weight, above, below = weigh(row, pivot, best, temperature, COUNT)
-        low = tl.where(weight >= goal, above, low)
-        high = tl.where(weight >= goal, high, below)
-    return low
-
-
-@triton.jit
-def cutoffs_kernel(
-    scores_ptr, rows_ptr, temperatures_ptr, filters_ptr, cutoffs_ptr, scores_stride, vocab,
-    BLOCK: tl.constexpr,
-):  # fmt: skip
-    index = tl.program_id(0).to(tl.int64)
-    row = tl.load(rows_ptr + index)
-    temperature = tl.load(temperatures_ptr + row)
-    min_p = tl.load(filters_ptr + row * 3)
-    top_k = tl.load(filters_ptr + row * 3 + 1)
-    top_p = tl.load(filters_ptr + row * 3 + 2)
-    if (temperature == 0) | ((min_p == 0) & (top_k == 0) & (top_p == 1)):
-        tl.store(cutoffs_ptr + index, -INF)
-        return
-
-    # One pass keeps the three best scores of each of BLOCK lanes, and the least.
-    scores_ptr += index * scores_stride
-    first = tl.full([BLOCK], -INF, tl.float32)
-    second, third, least = first, first, -first
-    for start in tl.range(0, vocab, BLOCK, loop_unroll_factor=4):
-        token_ids = start + tl.arange(0, BLOCK)
-        x = tl.load(scores_ptr + token_ids, mask=token_ids < vocab, other=-INF)
-        third = tl.maximum(third, tl.minimum(second, x))
-        second = tl.maximum(second, tl.minimum(first, x))
-        first, least = tl.maximum(first, x), tl.minimum(least, tl.where(x > -INF, x, INF))
-    scores = scores_ptr, vocab, first, second, tl.max(third)
-    best, cutoff = tl.max(first), tl.min(least)
-    if min_p > 0:
-        cutoff = tl.maximum(cutoff, best + temperature * tl.log(min_p))
-    if top_k > 0:
-        cutoff = bisect(scores, cutoff, best, top_k, temperature, True)
-    if top_p < 1:
-        left, _, _ = weigh(scores, cutoff, best, temperature, False)
-        cutoff = bisect(scores, cutoff, best, top_p * left, temperature, False)
-    tl.store(cutoffs_ptr + index, cutoff)
-
-
-def find_cutoffs(scores: Tensor, rows: Tensor, temperatures: Tensor, filters: Tensor) -> Tensor:
-    num_rows, vocab = scores.shape
-    cutoffs = scores.new_empty(num_rows)
-    cutoffs_kernel[(num_rows,)](
-        scores, rows, temperatures, filters, cutoffs, scores.stride(0), vocab,
-        min(4096, triton.next_power_of_2(vocab)), num_warps=16, enable_fp_fusion=FP_FUSION,
-    )  # fmt: skip
-    return cutoffs
+MAX_BLOCK_VOCAB = 2048
 
 
 @triton.jit
 def mix(x):
-    """`minillm.ops.noise.mix`, on uint32."""
+    """Scrambles uint32s, to the same bits as the PyTorch sampler's `mix`."""
     x = (x ^ (x >> 16)) * 0x7FEB352D
     x = (x ^ (x >> 15)) * 0x846CA68B
     return x ^ (x >> 16)
@@ -122,39 +32,75 @@ def mix(x):
 
 @triton.jit
 def gumbel(bits):
-    u = tl.minimum(((bits & 0x7FFFFFFF).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
-    # -log(1 - u). Near 0 the subtraction would lose u's digits, so there it is the series.
-    wait = tl.where(u < 2.0**-6, u * (1 + u * (1 / 2 + u * (1 / 3 + u / 4))), -tl.log(1 - u))
-    return -tl.log(wait)
+    """Turns random uint32s into Gumbel noise, which is finite for any bits."""
+    # u is uniform, and strictly between 0 and 1.
+    u = ((bits & 0x7FFFFFFF).to(tl.float32) + 0.5) * 2.0**-31
+    u = tl.minimum(u, 1 - 2.0**-24)
+    # -log(1 - u) is an exponential draw. For a small u the subtraction would lose its
+    # digits, and those are the draws that win, so they use the Taylor series.
+    is_small = u < 2.0**-6
+    series = u * (1 + u * (1 / 2 + u * (1 / 3 + u / 4)))
+    exponential = tl.where(is_small, series, -tl.log(1 - u))
+    return -tl.log(exponential)
 
 
 @triton.jit
 def best_of_block_kernel(
-    scores_ptr, cutoffs_ptr, rows_ptr, positions_ptr, temperatures_ptr, seeds_ptr,
-    values_ptr, winners_ptr, scores_stride, vocab, BLOCK: tl.constexpr,
-):  # fmt: skip
-    index, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    token_ids = block * BLOCK + tl.arange(0, BLOCK)
-    x = tl.load(scores_ptr + index * scores_stride + token_ids, mask=token_ids < vocab, other=-INF)
-    row = tl.load(rows_ptr + index)
+    scores_ptr,  # [num_logits, vocab_size]
+    cutoffs_ptr,  # [num_logits]
+    rows_ptr,  # [num_logits]
+    positions_ptr,  # [num_logits]
+    temperatures_ptr,  # [request rows]
+    seeds_ptr,  # [request rows], int64
+    best_scores_ptr,  # [num_logits, blocks], an output
+    best_ids_ptr,  # [num_logits, blocks], an output
+    scores_stride,
+    vocab_size,
+    BLOCK_VOCAB: tl.constexpr,
+):
+    """Grid: (logit index, block of the vocabulary)."""
+    logit_index = tl.program_id(0).to(tl.int64)
+    block = tl.program_id(1)
+    token_ids = block * BLOCK_VOCAB + tl.arange(0, BLOCK_VOCAB)
+    score_ptrs = scores_ptr + logit_index * scores_stride + token_ids
+    scores = tl.load(score_ptrs, mask=token_ids < vocab_size, other=-INF)
+    row = tl.load(rows_ptr + logit_index)
     temperature = tl.load(temperatures_ptr + row)
     if temperature > 0:
-        seed, position = tl.load(seeds_ptr + row), tl.load(positions_ptr + index).to(tl.uint32)
-        key = mix(seed.to(tl.uint32) ^ mix(position + mix((seed >> 32).to(tl.uint32) + 1)))
+        seed = tl.load(seeds_ptr + row)
+        position = tl.load(positions_ptr + logit_index).to(tl.uint32)
+        seed_low = seed.to(tl.uint32)
+        seed_high = (seed >> 32).to(tl.uint32)
+        key = mix(seed_low ^ mix(position + mix(seed_high + 1)))
         noise = gumbel(mix(key + mix(token_ids.to(tl.uint32))))
-        x = tl.where(x < tl.load(cutoffs_ptr + index), -INF, x + temperature * noise)
-    value, at = tl.max(x, axis=0, return_indices=True)  # the lowest index on a tie
-    place = index * tl.num_programs(1) + block
-    tl.store(values_ptr + place, value)
-    tl.store(winners_ptr + place, tl.minimum(block * BLOCK + at, vocab - 1))  # even among NaNs
+        cutoff = tl.load(cutoffs_ptr + logit_index)
+        scores = tl.where(scores < cutoff, -INF, scores + temperature * noise)
+
+    # On a tie the lowest index wins, as it does in PyTorch.
+    best_score, index_in_block = tl.max(scores, axis=0, return_indices=True)
+    offset = logit_index * tl.num_programs(1) + block
+    tl.store(best_scores_ptr + offset, best_score)
+    # Among NaNs the padding could win, and an id must never leave the vocabulary.
+    best_id_ptr = best_ids_ptr + offset
+    best_id = tl.minimum(block * BLOCK_VOCAB + index_in_block, vocab_size - 1)
+    tl.store(best_id_ptr, best_id)
 
 
 @triton.jit
-def best_of_row_kernel(values_ptr, winners_ptr, tokens_ptr, num_blocks, BLOCKS: tl.constexpr):
-    first, blocks = tl.program_id(0) * num_blocks, tl.arange(0, BLOCKS)
-    values = tl.load(values_ptr + first + blocks, mask=blocks < num_blocks, other=-INF)
-    block = tl.minimum(tl.argmax(values, axis=0), num_blocks - 1)
-    tl.store(tokens_ptr + tl.program_id(0), tl.load(winners_ptr + first + block))
+def best_of_all_kernel(
+    best_scores_ptr,  # [num_logits, num_blocks]
+    best_ids_ptr,  # [num_logits, num_blocks]
+    sampled_ptr,  # [num_logits], the output
+    num_blocks,
+    PADDED_BLOCKS: tl.constexpr,
+):
+    """Grid: (logit index)."""
+    logit_index = tl.program_id(0)
+    start = logit_index * num_blocks
+    blocks = tl.arange(0, PADDED_BLOCKS)
+    scores = tl.load(best_scores_ptr + start + blocks, mask=blocks < num_blocks, other=-INF)
+    best_block = tl.minimum(tl.argmax(scores, axis=0), num_blocks - 1)
+    tl.store(sampled_ptr + logit_index, tl.load(best_ids_ptr + start + best_block))
 
 
 def sample(
@@ -165,24 +111,34 @@ def sample(
     temperatures: Tensor,
     seeds: Tensor,
 ) -> Tensor:
-    """In two rounds, so that even a single row is spread over the whole card."""
-    num_rows, vocab = scores.shape
-    block = min(2048, triton.next_power_of_2(vocab))
-    num_blocks = -(-vocab // block)
-    values = scores.new_empty((num_rows, num_blocks))
-    winners = torch.empty_like(values, dtype=torch.int32)
-    tokens = winners.new_empty(num_rows)
-    best_of_block_kernel[(num_rows, num_blocks)](
-        scores, cutoffs, rows, positions, temperatures, seeds,
-        values, winners, scores.stride(0), vocab, block, enable_fp_fusion=FP_FUSION,
-    )  # fmt: skip
-    best_of_row_kernel[(num_rows,)](
-        values,
-        winners,
-        tokens,
-        num_blocks,
-        triton.next_power_of_2(num_blocks),
+    """Returns the sampled token ids, int32 [num_logits]."""
+    num_logits, vocab_size = scores.shape
+    block_vocab = min(MAX_BLOCK_VOCAB, next_power_of_2(vocab_size))
+    num_blocks = cdiv(vocab_size, block_vocab)
+    best_scores = scores.new_empty((num_logits, num_blocks))
+    best_ids = torch.empty_like(best_scores, dtype=torch.int32)
+    sampled = best_ids.new_empty(num_logits)
+    best_of_block_kernel[(num_logits, num_blocks)](
+        scores_ptr=scores,
+        cutoffs_ptr=cutoffs,
+        rows_ptr=rows,
+        positions_ptr=positions,
+        temperatures_ptr=temperatures,
+        seeds_ptr=seeds,
+        best_scores_ptr=best_scores,
+        best_ids_ptr=best_ids,
+        scores_stride=scores.stride(0),
+        vocab_size=vocab_size,
+        BLOCK_VOCAB=block_vocab,
+        enable_fp_fusion=FP_FUSION,
+    )
+    best_of_all_kernel[(num_logits,)](
+        best_scores_ptr=best_scores,
+        best_ids_ptr=best_ids,
+        sampled_ptr=sampled,
+        num_blocks=num_blocks,
+        PADDED_BLOCKS=next_power_of_2(num_blocks),
         num_warps=1,
         enable_fp_fusion=FP_FUSION,
     )
-    return tokens
+    return sampled
