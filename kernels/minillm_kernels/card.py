@@ -9,7 +9,7 @@ import torch
 class Card(NamedTuple):
     capability: tuple[int, int]
     multiprocessors: int
-    shared_bytes: int  # the most shared memory that one program may have
+    shared_bytes: int  # The most shared memory that one program may have.
 
     @property
     def has_fp8(self) -> bool:
@@ -18,9 +18,12 @@ class Card(NamedTuple):
 
 @cache
 def card_of(device: torch.device) -> Card:
-    if device.type != "cuda":  # the interpreter: small tiles, and no FP8, which it gets wrong
-        return Card((0, 0), 4, 64 * 1024)
+    if device.type != "cuda":
+        # This is the interpreter. It gets small tiles, and no FP8, which it gets wrong.
+        return Card(capability=(0, 0), multiprocessors=4, shared_bytes=64 * 1024)
     gpu: Any = torch.cuda.get_device_properties(device)
     return Card(
-        (gpu.major, gpu.minor), gpu.multi_processor_count, gpu.shared_memory_per_block_optin
+        capability=(gpu.major, gpu.minor),
+        multiprocessors=gpu.multi_processor_count,
+        shared_bytes=gpu.shared_memory_per_block_optin,
     )

@@ -50,6 +50,9 @@ def choose_product(
     if num_tokens == 0 or num_weights == 0:
         # There is nothing to compute, and PyTorch knows what shape that has.
         return "cublas"
+    if gated and num_vectors % 2 != 0:
+        # This weight has no two halves. The separate gate refuses it, and says why.
+        return "cublas"
     if num_inputs <= MATVEC_MAX_INPUTS:  # A program keeps all of x in its registers.
         if num_tokens == 1:
             # Each weight is used once, so tensor cores have nothing to speed up.
@@ -84,7 +87,10 @@ def is_aligned(tensor: Tensor) -> bool:
 
 
 def kernels_can_read(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """Whether these are plain matrices that match. PyTorch takes or refuses the rest."""
+    """Whether these are plain matrices that match. PyTorch takes or refuses the rest.
+
+    A strided weight is not copied to make it plain: matvec would race with the copy.
+    """
     if x.ndim != 2 or weight.ndim != 2 or not weight.is_contiguous():
         return False
     if x.shape[1] != weight.shape[1] or x.dtype != weight.dtype:
@@ -145,8 +151,7 @@ def norm_linear(
     """
     gated = gate is not None
     product: Product = "cublas"
-    has_odd_half = gated and weight.shape[0] % 2 != 0  # The gate will refuse it.
-    if kernels_can_read(x, weight, bias) and norm_weight.is_contiguous() and not has_odd_half:
+    if kernels_can_read(x, weight, bias) and norm_weight.is_contiguous():
         product = choose_product(
             x.shape[0],
             weight.shape,

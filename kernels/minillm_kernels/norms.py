@@ -1,74 +1,107 @@
-"""RMSNorm, alone and fused with the residual add. Each number is read once and written once."""
+"""RMSNorm, alone and fused with the residual add.
 
-import torch
+A program holds whole tokens, so each number is read once and written once.
+"""
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from minillm_kernels.launch import FP_FUSION
+from minillm_kernels.launch import FP_FUSION, as_matrix, cdiv, next_power_of_2
 from minillm_kernels.shapes import check_norm, check_residual
 
 
 @triton.jit
 def scale_by_weight(normed, weight, GEMMA: tl.constexpr):
     """From float32 to the weight's dtype, rounding where transformers does."""
-    if GEMMA:
+    if GEMMA:  # Gemma scales in float32, and then rounds.
         scaled = normed * (1 + weight.to(tl.float32))
-    else:
+    else:  # Llama rounds, and then scales.
         scaled = normed.to(weight.dtype).to(tl.float32) * weight.to(tl.float32)
     return scaled.to(weight.dtype)
 
 
-@triton.jit(do_not_specialize=["num_rows"])
+@triton.jit(do_not_specialize=["num_tokens"])
 def rms_norm_kernel(
-    x_ptr, residual_ptr, weight_ptr, out_ptr, total_ptr,  # the residual and the total may be None
-    x_stride, residual_stride, num_rows, eps, residual_alpha,
-    WIDTH: tl.constexpr, VAR_WIDTH: tl.constexpr, GEMMA: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    columns = tl.arange(0, BLOCK)[None, :]
-    live = (rows < num_rows) & (columns < WIDTH)
-    x = tl.load(x_ptr + rows * x_stride + columns, mask=live, other=0.0)
-    weight = tl.load(weight_ptr + columns, mask=columns < WIDTH, other=0.0)
+    x_ptr,  # [tokens, HIDDEN]
+    residual_ptr,  # [tokens, HIDDEN], or None for no residual add.
+    weight_ptr,  # [HIDDEN]
+    out_ptr,  # [tokens, HIDDEN]
+    residual_out_ptr,  # [tokens, HIDDEN]. It receives the sum, if there is one.
+    x_stride,
+    residual_stride,
+    num_tokens,
+    eps,
+    residual_alpha,
+    HIDDEN: tl.constexpr,
+    VAR_HIDDEN: tl.constexpr,  # The variance is over this many leading features.
+    GEMMA: tl.constexpr,
+    BLOCK_M: tl.constexpr,  # The tokens of one program.
+    BLOCK_N: tl.constexpr,  # HIDDEN, padded to a power of 2.
+):
+    """Grid: (block of tokens)."""
+    first_token = tl.program_id(0).to(tl.int64) * BLOCK_M  # Offsets can pass 2 ** 31.
+    tokens = (first_token + tl.arange(0, BLOCK_M))[:, None]  # [BLOCK_M, 1]
+    features = tl.arange(0, BLOCK_N)[None, :]  # [1, BLOCK_N]
+    mask = (tokens < num_tokens) & (features < HIDDEN)
+    x = tl.load(x_ptr + tokens * x_stride + features, mask=mask, other=0.0)
+    weight = tl.load(weight_ptr + features, mask=features < HIDDEN, other=0.0)
+
     if residual_ptr is not None:
-        residual = tl.load(residual_ptr + rows * residual_stride + columns, mask=live, other=0.0)
+        residual_ptrs = residual_ptr + tokens * residual_stride + features
+        residual = tl.load(residual_ptrs, mask=mask, other=0.0)
+        # The sum is rounded before the norm, as it would be with two kernels.
         x = (x.to(tl.float32) + residual_alpha * residual.to(tl.float32)).to(weight.dtype)
-        tl.store(total_ptr + rows * WIDTH + columns, x, mask=live)
-    x = x.to(tl.float32)
-    variance = tl.sum(tl.where(columns < VAR_WIDTH, x * x, 0.0), axis=1) / VAR_WIDTH
+        tl.store(residual_out_ptr + tokens * HIDDEN + features, x, mask=mask)
+
+    x = x.to(tl.float32)  # A sum of squares would overflow in float16.
+    squares = tl.where(features < VAR_HIDDEN, x * x, 0.0)
+    variance = tl.sum(squares, axis=1) / VAR_HIDDEN  # [BLOCK_M]
     normed = x * tl.rsqrt(variance + eps)[:, None]
-    tl.store(out_ptr + rows * WIDTH + columns, scale_by_weight(normed, weight, GEMMA), mask=live)
+    out_ptrs = out_ptr + tokens * HIDDEN + features
+    tl.store(out_ptrs, scale_by_weight(normed, weight, GEMMA=GEMMA), mask=mask)
 
 
-def as_rows(x: Tensor) -> Tensor:
-    """[rows, width] with adjacent features: a view where the strides allow, otherwise a copy."""
-    x = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
-    return x if x.stride(1) == 1 else x.clone(memory_format=torch.contiguous_format)
-
-
-def launch(
+def launch_rms_norm(
     x: Tensor,
-    residual: Tensor | None,
     weight: Tensor,
     out: Tensor,
-    total: Tensor | None,
+    *,
     eps: float,
-    residual_alpha: float,
     gemma: bool,
     var_hidden_size: int | None,
+    residual: Tensor | None = None,
+    residual_out: Tensor | None = None,
+    residual_alpha: float = 1.0,
 ) -> None:
-    x, residual = as_rows(x), None if residual is None else as_rows(residual)
-    num_rows, width = x.shape
-    block = 1 << (width - 1).bit_length()
-    rows = max(1, 1024 // block)  # narrow rows share a program, or it would have too little to do
-    rms_norm_kernel[(-(-num_rows // rows),)](
-        x, residual, weight.contiguous(), out, total,
-        x.stride(0), 0 if residual is None else residual.stride(0),
-        num_rows, float(eps), float(residual_alpha),
-        width, var_hidden_size or width, gemma, rows, block,
-        num_warps=min(max(block // 512, 4), 16), enable_fp_fusion=FP_FUSION,
-    )  # fmt: skip
+    x = as_matrix(x)
+    residual_stride = 0
+    if residual is not None:
+        residual = as_matrix(residual)
+        residual_stride = residual.stride(0)
+    num_tokens, hidden_size = x.shape
+    block_n = next_power_of_2(hidden_size)
+    # Small tokens share a program, or it would have too little to do.
+    block_m = max(1, 1024 // block_n)
+    rms_norm_kernel[(cdiv(num_tokens, block_m),)](
+        x_ptr=x,
+        residual_ptr=residual,
+        weight_ptr=weight.contiguous(),
+        out_ptr=out,
+        residual_out_ptr=residual_out,
+        x_stride=x.stride(0),
+        residual_stride=residual_stride,
+        num_tokens=num_tokens,
+        eps=float(eps),
+        residual_alpha=float(residual_alpha),
+        HIDDEN=hidden_size,
+        VAR_HIDDEN=var_hidden_size or hidden_size,
+        GEMMA=gemma,
+        BLOCK_M=block_m,
+        BLOCK_N=block_n,
+        num_warps=min(max(block_n // 512, 4), 16),
+        enable_fp_fusion=FP_FUSION,
+    )
 
 
 def rms_norm(
@@ -81,8 +114,9 @@ def rms_norm(
     out: Tensor | None = None,
 ) -> Tensor:
     check_norm(x, weight, var_hidden_size, out)
-    out = x.new_empty(x.shape) if out is None else out
-    launch(x, None, weight, out, None, eps, 1.0, gemma, var_hidden_size)
+    if out is None:
+        out = x.new_empty(x.shape)
+    launch_rms_norm(x, weight, out, eps=eps, gemma=gemma, var_hidden_size=var_hidden_size)
     return out
 
 
@@ -97,8 +131,21 @@ def add_rms_norm(
     var_hidden_size: int | None = None,
     out: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    check_norm(x, weight, var_hidden_size, out and out[0])
-    check_residual(x, residual, out and out[1])
-    normed, total = out or (x.new_empty(x.shape), x.new_empty(x.shape))
-    launch(x, residual, weight, normed, total, eps, residual_alpha, gemma, var_hidden_size)
-    return normed, total
+    """Returns the norm of `x + residual_alpha * residual`, and that sum."""
+    check_norm(x, weight, var_hidden_size, None if out is None else out[0])
+    check_residual(x, residual, None if out is None else out[1])
+    if out is None:
+        out = (x.new_empty(x.shape), x.new_empty(x.shape))
+    normed, residual_out = out
+    launch_rms_norm(
+        x,
+        weight,
+        normed,
+        eps=eps,
+        gemma=gemma,
+        var_hidden_size=var_hidden_size,
+        residual=residual,
+        residual_out=residual_out,
+        residual_alpha=residual_alpha,
+    )
+    return normed, residual_out

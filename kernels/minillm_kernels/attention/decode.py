@@ -37,8 +37,8 @@ from minillm_kernels.pdl import has_pdl, wait_for_inputs
 class Parts(NamedTuple):
     """Partial results in float32. A query's own splits come before the prefix's."""
 
-    outputs: Tensor | None  # [sequences, KV heads, queries, parts, BLOCK_D]
-    lse: Tensor | None  # [sequences, KV heads, queries, parts]
+    outputs: Tensor | None  # [sequences * KV heads * queries, parts, BLOCK_D]
+    lse: Tensor | None  # [sequences * KV heads * queries, parts]
     per_query: int  # If this is 1, there is nothing to merge and there are no tensors.
 
 
@@ -72,12 +72,10 @@ def attend_decodes(
     num_parts = num_splits + num_prefix_splits
     parts = Parts(outputs=None, lse=None, per_query=1)
     if num_parts > 1:
-        shape = (batch.num_decodes, kv_heads, batch.decode_width * group, num_parts)
-        parts = Parts(
-            outputs=query.new_empty((*shape, pad_for_dot(head_dim)), dtype=torch.float32),
-            lse=query.new_empty(shape, dtype=torch.float32),
-            per_query=num_parts,
-        )
+        num_queries = batch.num_decodes * batch.decode_width * heads
+        lse = query.new_empty((num_queries, num_parts), dtype=torch.float32)
+        outputs = lse.new_empty((num_queries, num_parts, pad_for_dot(head_dim)))
+        parts = Parts(outputs=outputs, lse=lse, per_query=num_parts)
 
     if shared_len is not None:
         launch_shared_prefix(
@@ -119,8 +117,8 @@ def store_parts(
     running_max,  # [BLOCK_M]
     running_sum,  # [BLOCK_M]
     value_scale,
+    BLOCK_D: tl.constexpr,
 ):
-    BLOCK_D: tl.constexpr = acc.shape[1]
     running_sum = tl.maximum(running_sum, SMALLEST_SUM)  # A split may have had no keys.
     offsets = part_indices[:, None] * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
     output_ptrs = part_outputs_ptr + offsets
@@ -230,6 +228,7 @@ def decode_kernel(
             running_max=running_max,
             running_sum=running_sum,
             value_scale=value_scale,
+            BLOCK_D=BLOCK_D,
         )
 
 
@@ -367,6 +366,7 @@ def shared_prefix_kernel(
         running_max=running_max,
         running_sum=running_sum,
         value_scale=value_scale,
+        BLOCK_D=BLOCK_D,
     )
 
 
