@@ -67,16 +67,20 @@ def launch_attention(batches, dtype, cache_dtype, *, heads, kv_heads, dim, windo
 
 
 def launch_attention_variants(card, half):
-    mixed = batch_of(num_decodes=1, num_seqs=2)
-    drafts = batch_of(num_decodes=1, num_seqs=2, decode_width=5)
-    unsplit = batch_of(num_decodes=512, num_seqs=512)
-    shared = batch_of(num_decodes=64, num_seqs=64, shared_len=ints(1))
-    launch_attention([mixed, unsplit, shared], half, half, heads=32, kv_heads=8, dim=128)
-    launch_attention([drafts], half, half, heads=4, kv_heads=1, dim=256, window=512)
-    launch_attention([mixed], torch.float32, torch.float32, heads=9, kv_heads=3, dim=64)
+    mixed = [batch_of(num_decodes=1, num_seqs=2)]
+    drafts = [batch_of(num_decodes=1, num_seqs=2, decode_width=5)]
+    # This one batch launches all four attention kernels.
+    shared = [batch_of(num_decodes=64, num_seqs=65, shared_len=ints(1))]
+    if card.capability == (9, 0):
+        # These variants have the same tiles, so one card is enough for them.
+        unsplit = batch_of(num_decodes=512, num_seqs=512)
+        shared += [mixed[0], unsplit]
+    launch_attention(shared, half, half, heads=32, kv_heads=8, dim=128)
+    launch_attention(drafts, half, half, heads=4, kv_heads=1, dim=256, window=512)
+    launch_attention(mixed, torch.float32, torch.float32, heads=9, kv_heads=3, dim=64)
     if card.has_fp8:
-        fp8 = torch.float8_e4m3fn
-        launch_attention([mixed, unsplit, shared], half, fp8, heads=16, kv_heads=8, dim=128)
+        batches = shared if card.capability == (9, 0) else mixed
+        launch_attention(batches, half, torch.float8_e4m3fn, heads=16, kv_heads=8, dim=128)
 
 
 def launch_layer(half):

@@ -39,6 +39,8 @@ def test_every_kernel_compiles_cleanly_and_fits_in_shared_memory(architecture):
     for launch in report["launches"]:
         assert launch["shared_bytes"] <= report["limit"], launch
         assert launch["fp_fusion"] is True, launch
+        # Two ints that are passed by position can be swapped, and still compile.
+        assert launch["positional_arguments"] == 0, launch
 
 
 def test_the_kernels_import_nothing_from_the_engine():
