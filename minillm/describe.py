@@ -19,17 +19,17 @@ SAMPLE_TOKENS = (1, 2, 16, 256, 4096)
 def describe(engine: Engine[Runner], settings: Settings, memory_account: str) -> str:
     runner = engine.runner
     limits = engine.limits
+    other_attention = settings.options.attention_backend
+    if "attention" in (settings.options.ops or {}):
+        other_attention = "your own"
+    elif other_attention == "auto":
+        other_attention = "PyTorch's, chosen for each step"
     graphs = f"{len(runner.graphs.captured)} captured"
-    named_backend = settings.options.attention_backend
     facts = {
         "device": describe_device(settings),
         "dtype": f"{name_of(settings.dtype)}, with a {name_of(settings.cache_dtype)} cache",
         "kernels": either(settings.triton_kernels, "Triton", "PyTorch"),
-        "attention": either(
-            settings.triton_attention,
-            "Triton",
-            "not Triton" if named_backend == "auto" else named_backend,
-        ),
+        "attention": either(settings.triton_attention, "Triton", other_attention),
         "ops": describe_ops(settings),
         "products": describe_products(runner.step.model, settings),
         "packing": either(settings.packing, "on", "off"),

@@ -119,7 +119,8 @@ def check_memory(device: torch.device, weight_bytes: int) -> Finding:
 
 def check_course() -> Finding:
     needed = ("jupyterlab", "matplotlib", "fastapi", "uvicorn")
-    if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
+    missing = [name for name in needed if importlib.util.find_spec(name) is None]
+    if missing:
         advice = "For the lessons, run pip install -e '.[course]' in the clone."
         return Finding("course", f"lacks {', '.join(missing)}", advice)
     return Finding("course", "its packages are installed")

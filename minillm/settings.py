@@ -116,7 +116,7 @@ def choose_attention(
     if backend not in ("auto", "triton"):
         return Choice(False, f"attention_backend={backend!r}")
     if "attention" in (options.ops or {}):
-        return Choice(False, "ops['attention'] is your own")
+        return Choice(False, "ops['attention'] is given")
     if backend == "auto" and device.type != "cuda":
         return Choice(False, "there is no GPU")
     if backend == "auto" and not kernels:

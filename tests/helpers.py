@@ -118,3 +118,17 @@ def with_one_weight(value, name, folder):
     tensors[name].view(-1)[7] = value
     save_file(tensors, folder / "model.safetensors")
     return folder
+
+
+def replayed_shapes(llm):
+    """A set that from now on gains the shape of each graph that the engine replays."""
+    replayed = set()
+
+    class Noting(dict):
+        def __getitem__(self, shape):
+            replayed.add(shape)
+            return super().__getitem__(shape)
+
+    graphs = llm.engine.runner.graphs
+    graphs.captured = Noting(graphs.captured)
+    return replayed

@@ -20,10 +20,8 @@ class StandInGraph:
     def __init__(self, run):
         self.run = run
         self.outputs = run()
-        self.num_replays = 0
 
     def replay(self):
-        self.num_replays += 1
         for kept, new in zip(tree_leaves(self.outputs), tree_leaves(self.run()), strict=True):
             if kept is not None:
                 kept.copy_(new)
@@ -73,11 +71,6 @@ def use_stand_in_graphs(monkeypatch):
     monkeypatch.setattr("minillm.runner.graphs.progress_bar", lambda shapes, **_: shapes)
     monkeypatch.setattr(settings, "choose_graphs", choose_graphs)
     monkeypatch.setattr(settings.Settings, "kernels", kernels_for_graphs)
-
-
-def replayed_shapes(llm):
-    captured = llm.engine.runner.graphs.captured
-    return {shape for shape, graph in captured.items() if graph.graph.num_replays}
 
 
 class StandInCard(TorchDispatchMode):

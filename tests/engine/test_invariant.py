@@ -14,8 +14,15 @@ from minillm.course import DEVICE, HAS_GPU, Reference, tiny_model
 from minillm.engine import Scheduler
 from minillm.runner.memory import free_bytes
 from minillm.speculation import Proposer
-from tests.helpers import assert_baseline, assert_clean, assert_logprobs, ids, make_llm
-from tests.stand_ins import StandInCard, replayed_shapes, use_stand_in_graphs
+from tests.helpers import (
+    assert_baseline,
+    assert_clean,
+    assert_logprobs,
+    ids,
+    make_llm,
+    replayed_shapes,
+)
+from tests.stand_ins import StandInCard, use_stand_in_graphs
 
 MODELS = {
     "full": {"family": "llama"},
@@ -131,9 +138,9 @@ def test_nor_on_a_prefix_that_a_large_batch_shares(seed, model, monkeypatch):
         params.prompt_logprobs = None if params.max_tokens else 1  # scoring shares no blocks
         if params.max_tokens:
             requests[str(index)] = opening + prompt, params
+    replayed = replayed_shapes(llm)
     run_and_check(llm, requests, reference_for(model), rng, latest_arrival=4)
-    if not HAS_GPU:
-        assert {shape.kind for shape in replayed_shapes(llm)} >= {"shared prefix", "decode"}
+    assert {shape.kind for shape in replayed} >= {"shared prefix", "decode"}
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -41,7 +41,8 @@ def test_a_decode_step_allocates_no_output_for_norms_and_gates(kernels):
     counts = {}
     for cached in (False, True):
         llm = make_llm(kernels=kernels, cache_outputs=cached, enforce_eager=True)
-        llm.engine.add_request("a", ids(3), greedy())
+        for name in "abc":  # with fewer, a GPU folds the norms and gates into its products
+            llm.engine.add_request(name, ids(3), greedy())
         for _ in range(2):
             llm.engine.step()
         with torch.profiler.profile(

@@ -20,8 +20,8 @@ from minillm.runner.shapes import (
     choose_decode_width,
     choose_shape,
 )
-from tests.helpers import assert_baseline, drain, generate, greedy, ids, make_llm
-from tests.stand_ins import replayed_shapes, use_stand_in_graphs
+from tests.helpers import assert_baseline, drain, generate, greedy, ids, make_llm, replayed_shapes
+from tests.stand_ins import use_stand_in_graphs
 from tests.twins import needs_triton
 
 DECODE_LIMITS = {1: 256, 5: 8}
@@ -115,20 +115,22 @@ def test_padding_adds_only_empty_sequences_and_tokens_of_the_spare_row(sequences
 
 
 @needs_triton
-@pytest.mark.skipif(HAS_GPU, reason="a GPU runs the kernels in real graphs, in the property test")
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # padding computes on unwritten memory
-def test_the_kernels_write_padding_to_no_live_block_or_row(on_cpu, reference):
+def test_the_kernels_write_padding_to_no_live_block_or_row(monkeypatch, reference):
+    if not HAS_GPU:
+        use_stand_in_graphs(monkeypatch)
     speculation = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1}
-    llm = on_cpu(
+    llm = make_llm(
         kernels="triton",
         attention_backend="triton",
         max_num_batched_tokens=64,
         speculative_config=speculation,
     )
     llm.engine.drafter.proposer.propose = lambda token_ids, limit: [9] * limit
+    replayed = replayed_shapes(llm)
     prompts = [ids(6 + index, index) for index in range(3)]
     assert_baseline(reference, generate(llm, prompts, greedy(3)), greedy(3))
-    assert replayed_shapes(llm) == {
+    assert replayed == {
         GraphShape("prefill", 4, 64),
         GraphShape("decode", 4, 12, decode_width=3),
         GraphShape("decode", 4, 4),
@@ -171,6 +173,7 @@ def test_a_prefix_that_all_share_is_read_through_one_table(
 ):
     """Wiping the others' copies of its block numbers then changes nothing."""
     llm = on_cpu(max_num_seqs=24, num_gpu_blocks_override=200)
+    replayed = replayed_shapes(llm)
     prompts = [ids(530) + ids(1 + index, index) for index in range(num_requests)]
     if odd_one_out:
         prompts[7] = ids(100) + ids(500, 1)
@@ -183,7 +186,7 @@ def test_a_prefix_that_all_share_is_read_through_one_table(
         with torch.inference_mode():
             llm.engine.runner.step.state.block_tables[: longest.row, : 528 // 16] = 199
     assert_baseline(reference, list(drain(llm).values()), greedy(4))
-    assert any(shape.kind == "shared prefix" for shape in replayed_shapes(llm)) == is_shared
+    assert any(shape.kind == "shared prefix" for shape in replayed) == is_shared
 
 
 def reads_one_length(query, key, value, cache, batch, spec):
