@@ -12,7 +12,7 @@ from minillm.devices import pick_device
 from minillm.engine import Limits
 from minillm.engine.engine import Engine
 from minillm.engine.intake import Intake
-from minillm.engine.interfaces import Drafter
+from minillm.engine.interfaces import DrafterLike
 from minillm.model.config import ModelConfig, read_config
 from minillm.model.decoder import Decoder
 from minillm.model.files import find_model
@@ -65,6 +65,7 @@ def build(model: str | os.PathLike[str], options: Options) -> tuple[Engine[Runne
         limits,
         runs_ahead=settings.running_ahead.is_on,
         drafter=drafter,
+        window=None if "full_attention" in config.layer_types else config.window,
         scheduler_cls=options.scheduler_cls,
         block_pool_cls=options.block_pool_cls,
     )
@@ -148,7 +149,7 @@ def block_bytes(models: list[Decoder], settings: Settings) -> int:
 
 def make_runner(
     models: list[Decoder], settings: Settings, limits: Limits
-) -> tuple[Runner, Drafter | None]:
+) -> tuple[Runner, DrafterLike | None]:
     vocab_size = models[0].config.vocab_size
     speculation = settings.options.speculation()
     decode_limits = {1: limits.max_num_seqs}
@@ -156,7 +157,7 @@ def make_runner(
     if speculation:
         most_drafting = min(speculation.disable_by_batch_size, limits.max_num_seqs)
         decode_limits.setdefault(1 + speculation.num_speculative_tokens, most_drafting)
-        most_logits += most_drafting * speculation.num_speculative_tokens
+        most_logits += most_drafting * max(speculation.num_speculative_tokens, 1)
 
     state = RequestRows(limits, vocab_size, settings.device)
     logits = torch.empty(most_logits, vocab_size, dtype=settings.dtype, device=settings.device)
@@ -169,7 +170,7 @@ def make_runner(
     graphs = Graphs(make_step(models[0]), decode_limits)
     if settings.graphs:
         graphs.capture(all_shapes(decode_limits, limits.max_num_batched_tokens))
-        graphs.warm_up([max(decode_limits) + 2])
+        graphs.warm_up(prompt_lens=[max(decode_limits) + 1])  # the shortest that is no decode
     if not speculation:
         return Runner(graphs), None
     from minillm.speculation.drafter import make_drafter

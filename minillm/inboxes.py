@@ -1,7 +1,8 @@
 """Several calls of `generate` and `stream`, sharing one engine.
 
 Whichever call needs an output steps the engine. That step serves the others' requests too, so its
-outputs are sorted into an inbox for each call.
+outputs are sorted into an inbox for each call. The engine's own turn ends with its step, so the
+calls take turns here too, to cover the sorting.
 """
 
 from collections import deque

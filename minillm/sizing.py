@@ -14,8 +14,8 @@ from minillm.engine import Limits
 from minillm.options import Options
 
 logger = logging.getLogger("minillm")
-GIB = 2**30
-CPU_POOL_BYTES = GIB  # modest, so that a laptop with 8 GB copes
+MIB = 2**20
+CPU_POOL_BYTES = 1024 * MIB  # modest, so that a laptop with 8 GB copes
 SMALLEST_DEFAULT_SEQS = 8
 SMALLEST_DEFAULT_TOKENS = 256
 
@@ -43,12 +43,15 @@ def settle_limits(options: Options, memory: Memory, max_positions: int) -> tuple
         max_num_batched_tokens=options.max_num_batched_tokens or (8192 if memory.on_gpu else 1024),
         enable_prefix_caching=options.enable_prefix_caching,
     )
-    working: int | None = 0  # where not even the pool would fit, measuring is no use
-    if 1 <= most_blocks <= allowed // memory.block_bytes:
+    largest = limits
+    account = f"{memory.free_bytes // MIB:,} MiB is free after loading, and the engine may take "
+    account += f"{allowed // MIB:,}"
+    room = allowed  # for the pool
+    if 1 <= most_blocks <= allowed // memory.block_bytes:  # or else measuring is no use
         limits, working = shrink_to_fit(options, memory, limits, allowed)
-    account = account_for(memory, limits, allowed, working)
+        room = 0 if working is None else allowed - working
+        account += f"; {describe_steps(limits)} need {describe_need(working, allowed)}"
 
-    room = 0 if working is None else allowed - working
     num_blocks = options.num_gpu_blocks_override or default_blocks(options, memory, limits, room)
     if not 1 <= num_blocks <= room // memory.block_bytes:
         raise ValueError(
@@ -60,6 +63,8 @@ def settle_limits(options: Options, memory: Memory, max_positions: int) -> tuple
     holds = f"the pool holds {capacity} tokens ({num_blocks} blocks of {options.block_size})"
     if context > capacity and options.max_model_len:
         raise ValueError(f"max_model_len={context}, but {holds}: {account}")
+    if limits != largest:
+        logger.warning(f"To leave room for the KV cache, the engine takes {describe_steps(limits)}")
     if context > capacity:
         logger.warning(f"max_model_len is {capacity}, not {context}: {holds}")
     return replace(limits, num_blocks=num_blocks, max_model_len=min(context, capacity)), account
@@ -74,16 +79,20 @@ def shrink_to_fit(
         wanted = wanted_blocks(options, memory, limits, allowed) * memory.block_bytes
         if working is not None and working + wanted <= allowed:
             return limits, working
-        smaller = replace(
-            limits,
-            max_num_seqs=options.max_num_seqs
-            or max(limits.max_num_seqs // 2, SMALLEST_DEFAULT_SEQS),
-            max_num_batched_tokens=options.max_num_batched_tokens
-            or max(limits.max_num_batched_tokens // 2, SMALLEST_DEFAULT_TOKENS),
-        )
+        smaller = halved(options, limits)
         if smaller == limits:
             return limits, working
         limits = smaller
+
+
+def halved(options: Options, limits: Limits) -> Limits:
+    num_seqs = options.max_num_seqs or max(limits.max_num_seqs // 2, SMALLEST_DEFAULT_SEQS)
+    # With fewer tokens than this, a full batch of decodes would leave prompts too little.
+    fewest_tokens = max(SMALLEST_DEFAULT_TOKENS, 4 * num_seqs)
+    num_tokens = limits.max_num_batched_tokens
+    if options.max_num_batched_tokens is None and num_tokens // 2 >= fewest_tokens:
+        num_tokens //= 2
+    return replace(limits, max_num_seqs=num_seqs, max_num_batched_tokens=num_tokens)
 
 
 def wanted_blocks(options: Options, memory: Memory, limits: Limits, allowed: int) -> int:
@@ -106,17 +115,14 @@ def blocks_per_context(limits: Limits) -> int:
     return math.ceil(limits.max_model_len / limits.block_size)
 
 
-def account_for(memory: Memory, limits: Limits, allowed: int, working: int | None) -> str:
+def describe_steps(limits: Limits) -> str:
+    return f"steps of {limits.max_num_seqs} sequences and {limits.max_num_batched_tokens} tokens"
+
+
+def describe_need(working: int | None, allowed: int) -> str:
     """In whole MiB, so that the figures add up as they are printed."""
-    free_mib = memory.free_bytes // 2**20
-    allowed_mib = allowed // 2**20
-    account = f"{free_mib:,} MiB is free after loading, and the engine may take {allowed_mib:,}"
-    step = f"steps of {limits.max_num_seqs} sequences and {limits.max_num_batched_tokens} tokens"
-    if working == 0:
-        return account
     if working is None:
-        return f"{account}; {step} need more than is free"
-    working_mib = math.ceil(working / 2**20)
-    if working_mib > allowed_mib:
-        return f"{account}; {step} need {working_mib:,}"
-    return f"{account}; {step} need {working_mib:,}, which leaves {allowed_mib - working_mib:,}"
+        return "more than is free"
+    working_mib = math.ceil(working / MIB)
+    left_mib = allowed // MIB - working_mib
+    return f"{working_mib:,}, which leaves {left_mib:,}" if left_mib >= 0 else f"{working_mib:,}"

@@ -35,9 +35,10 @@ def card(free_bytes):
 @pytest.mark.parametrize(
     ("free_gib", "num_seqs", "num_tokens"), [(70, 256, 8192), (2, 128, 4096), (0.2, 8, 256)]
 )
-def test_defaults_shrink_with_the_card(free_gib, num_seqs, num_tokens):
+def test_defaults_shrink_with_the_card(free_gib, num_seqs, num_tokens, caplog):
     limits, _ = settle_limits(Options(), card(int(free_gib * GIB)), max_positions=8192)
     assert (limits.max_num_seqs, limits.max_num_batched_tokens) == (num_seqs, num_tokens)
+    assert caplog.text.count(f"takes steps of {num_seqs} sequences") == (num_seqs < 256)
 
 
 def maybe(values):
@@ -61,9 +62,11 @@ def test_an_engine_fits_and_obeys_or_is_refused_for_cause(free_bytes, share, **a
     except ValueError:
         context_blocks = -(-(options.max_model_len or 1) // 16)
         num_blocks = options.num_gpu_blocks_override or context_blocks
+        num_seqs = options.max_num_seqs or 8
+        fewest_tokens = min(n for n in (256, 512, 1024, 2048, 4096) if n >= 4 * num_seqs)
         smallest = Options(
-            max_num_seqs=options.max_num_seqs or 8,
-            max_num_batched_tokens=options.max_num_batched_tokens or 256,
+            max_num_seqs=num_seqs,
+            max_num_batched_tokens=options.max_num_batched_tokens or fewest_tokens,
         )
         assert needs(smallest) + num_blocks * MIB > allowed or num_blocks < context_blocks
         return

@@ -99,13 +99,19 @@ class BlockPool:
         Even a request of the same step may use it: a layer writes all keys before it attends.
         """
         num_full = min(request.num_computed, len(request.token_ids)) // self.block_size
-        while request.num_published < num_full and self.shares(request):
+        while request.num_published < min(num_full, len(request.blocks)) and self.shares(request):
             name = self.hash_at(request, request.num_published)
             if name not in self.block_of_hash:
                 block = request.blocks[request.num_published]
                 self.block_of_hash[name] = block
                 self.hash_of_block[block] = name
             request.num_published += 1
+
+    def unpublish(self, request: Request, start: int) -> None:
+        """Withdraw a request's blocks from position `start` on: they are unwritten, or spoilt."""
+        for name in request.block_hashes[start // self.block_size :]:
+            if name in self.block_of_hash:
+                del self.hash_of_block[self.block_of_hash.pop(name)]
 
     def shares(self, request: Request) -> bool:
         return self.limits.enable_prefix_caching or request.params.n > 1

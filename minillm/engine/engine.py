@@ -13,7 +13,7 @@ from minillm.engine.audit import Audit
 from minillm.engine.block_pool import BlockPool
 from minillm.engine.completion import Completion
 from minillm.engine.intake import Intake
-from minillm.engine.interfaces import ChunkResult, Drafter, Launched, Runner
+from minillm.engine.interfaces import ChunkResult, DrafterLike, LaunchedLike, RunnerLike
 from minillm.engine.plan import Limits, Plan
 from minillm.engine.prompts import Prompt
 from minillm.engine.scheduler import Scheduler
@@ -22,10 +22,10 @@ from minillm.outputs import Stats, StepOutput
 from minillm.sampling_params import SamplingParams
 from minillm.validation import refuse
 
-AnyRunner = TypeVar("AnyRunner", bound=Runner)
+Runner = TypeVar("Runner", bound=RunnerLike)
 
 
-class Engine(Generic[AnyRunner]):
+class Engine(Generic[Runner]):
     """Invariant: between calls, at most one step is launched and not yet collected."""
 
     # The state that a reset replaces.
@@ -33,17 +33,18 @@ class Engine(Generic[AnyRunner]):
     scheduler: Scheduler
     requests: dict[str, list[Completion]]  # the unfinished ones, with their samples
     _audit: Audit
-    _in_flight: Launched | None
+    _in_flight: LaunchedLike | None
     _outputs: list[StepOutput]  # for the next call of `step` to return
 
     def __init__(
         self,
-        runner: AnyRunner,
+        runner: Runner,
         intake: Intake,
         limits: Limits,
         *,
         runs_ahead: bool = False,
-        drafter: Drafter | None = None,
+        drafter: DrafterLike | None = None,
+        window: int | None = None,  # if no layer looks further back than this
         scheduler_cls: type[Scheduler] = Scheduler,
         block_pool_cls: type[BlockPool] = BlockPool,
     ) -> None:
@@ -56,69 +57,22 @@ class Engine(Generic[AnyRunner]):
         self.is_audited = scheduler_cls is not Scheduler or block_pool_cls is not BlockPool
         self.closed = False
         self.totals: Counter[str] = Counter()
+        self._window = window
         self._scheduler_cls = scheduler_cls
         self._block_pool_cls = block_pool_cls
         self._turns = Turns()
         self._start_afresh()
 
-    # What callers ask for. Each change is made in a turn of its own.
-
-    def add_request(
-        self, request_id: str, prompt: Prompt, params: SamplingParams | None = None
-    ) -> None:
-        """Queue a request, or raise ValueError if it could never run."""
-        self._turns.run(partial(self._add_request, request_id, prompt, params))
+    # The loop.
 
     def step(self) -> tuple[Plan, list[StepOutput]]:
         """Launch one step. When running ahead, the outputs are those of the step before it."""
         return self._turns.run(partial(self._all_or_reset, self._step))
 
-    def abort(self, request_id: str) -> None:
-        """Drop a request wherever it is. An id that is unknown or has finished is harmless."""
-        if not self.closed:
-            self._turns.run_or_defer(partial(self._all_or_reset, partial(self._drop, request_id)))
-
-    def reset(self) -> None:
-        """Drop every request and empty the prefix cache."""
-        self._turns.run(self._start_afresh)
-
-    def close(self) -> None:
-        """Free the memory even if something, such as a notebook's traceback, still holds us."""
-        self._turns.run(self._close)
-
-    def has_unfinished_requests(self) -> bool:
-        return bool(self.requests or self._outputs)
-
-    def will_report(self, request_id: str) -> bool:
-        """Whether a later step still has outputs for this request."""
-        if request_id in self.requests:
-            return True
-        return any(output.request_id == request_id for output in self._outputs)
-
-    @property
-    def request_ids(self) -> set[str]:
-        """All those that it `will_report`."""
-        return set(self.requests) | {output.request_id for output in self._outputs}
-
-    @property
-    def stats(self) -> Stats:
-        return Stats(
-            steps=self.totals["steps"],
-            preemptions=self.totals["preemptions"],
-            prefix_hit_tokens=self.totals["prefix_hit_tokens"],
-            lm_head_rows=self.runner.lm_head_rows,
-            draft_tokens=self.totals["draft_tokens"],
-            accepted_tokens=self.totals["accepted_tokens"],
-            free_blocks=len(self.pool.free),
-            total_blocks=self.limits.num_blocks,
-        )
-
-    # The loop.
-
     def _step(self) -> tuple[Plan, list[StepOutput]]:
         with self.runner.on_device():
             if self.drafter and self.drafter.is_worthwhile(self.scheduler):
-                self._catch_up()  # a guess starts from the newest token
+                self._catch_up()  # drafts continue from the newest token
                 with self.drafter.drafting(self.scheduler):
                     plan = self._plain_step()
             elif self.runs_ahead:
@@ -154,7 +108,6 @@ class Engine(Generic[AnyRunner]):
             self._audit.check(plan)
         if self.requests and not (plan.chunks or plan.preempted or self._in_flight):
             raise RuntimeError("the scheduler planned nothing, though requests are waiting")
-        self.totals["steps"] += bool(plan.chunks)
         self.totals["preemptions"] += len(plan.preempted)
         for chunk in plan.admitted:
             request = chunk.request
@@ -164,13 +117,14 @@ class Engine(Generic[AnyRunner]):
             request.was_admitted = True
         return plan
 
-    def _launch(self, plan: Plan) -> Launched | None:
+    def _launch(self, plan: Plan) -> LaunchedLike | None:
         if not plan.chunks:
             return None
+        self.totals["steps"] += 1
         before_step = self.drafter.before_step if self.drafter else None
         return self.runner.launch(plan, before_step)
 
-    def _collect(self, launched: Launched | None) -> None:
+    def _collect(self, launched: LaunchedLike | None) -> None:
         if launched is None:
             return
         for result in launched.wait():
@@ -182,14 +136,19 @@ class Engine(Generic[AnyRunner]):
         request = chunk.request
         if chunk.sampled:
             request.num_pending -= 1
-        if len(chunk.sampled) > 1:
+        if chunk.num_drafts:
             num_accepted = len(result.token_ids) - 1
             self.totals["draft_tokens"] += chunk.num_drafts
             self.totals["accepted_tokens"] += num_accepted
+            # Roll back, so that the next step overwrites the keys of the rejected drafts.
             request.num_computed -= chunk.num_drafts - num_accepted
             self._audit.roll_back(request)
         sample = self.requests[request.request_id][request.index]
         self._report(sample, sample.add(result))
+        if (
+            not result.is_finite
+        ):  # a NaN spreads to the other tokens of its chunk, even earlier ones
+            self.pool.unpublish(request, start=0)
 
     def _report(self, sample: Completion, output: StepOutput | None) -> None:
         if output is None:
@@ -200,6 +159,55 @@ class Engine(Generic[AnyRunner]):
             self.scheduler.remove(sample.request)
             if sample.result.finished:
                 del self.requests[output.request_id]
+
+    # What else callers ask for. Like a step, each change waits for a turn of its own.
+
+    def add_request(
+        self, request_id: str, prompt: Prompt, params: SamplingParams | None = None
+    ) -> None:
+        """Queue a request, or raise ValueError if it could never run."""
+        self._turns.run(partial(self._add_request, request_id, prompt, params))
+
+    def abort(self, request_id: str) -> None:
+        """Drop a request wherever it is. An id that is unknown or has finished is harmless."""
+        if not self.closed:
+            drop = partial(self._drop, request_id)
+            self._turns.run_or_defer(partial(self._all_or_reset, drop))
+
+    def reset(self) -> None:
+        """Drop every request and empty the prefix cache."""
+        self._turns.run(self._start_afresh)
+
+    def close(self) -> None:
+        """Free the memory even if something, such as a notebook's traceback, still holds us."""
+        self._turns.run(self._close)
+
+    def has_unfinished_requests(self) -> bool:
+        return bool(self.requests or self._outputs)
+
+    def will_report(self, request_id: str) -> bool:
+        """Whether a later step still has outputs for this request."""
+        if request_id in self.requests:
+            return True
+        return any(output.request_id == request_id for output in self._outputs)
+
+    @property
+    def request_ids(self) -> set[str]:
+        """All those that it `will_report`."""
+        return set(self.requests) | {output.request_id for output in self._outputs}
+
+    @property
+    def stats(self) -> Stats:
+        return Stats(
+            steps=self.totals["steps"],
+            preemptions=self.totals["preemptions"],
+            prefix_hit_tokens=self.totals["prefix_hit_tokens"],
+            lm_head_rows=self.runner.lm_head_rows,
+            draft_tokens=self.totals["draft_tokens"],
+            accepted_tokens=self.totals["accepted_tokens"],
+            free_blocks=len(self.pool.free),
+            total_blocks=self.limits.num_blocks,
+        )
 
     # Requests coming and going.
 
@@ -241,7 +249,7 @@ class Engine(Generic[AnyRunner]):
         self.pool = self._block_pool_cls(self.limits)
         self.scheduler = self._scheduler_cls(self.limits, self.pool)
         self.requests = {}
-        self._audit = Audit(self.scheduler)
+        self._audit = Audit(self.scheduler, self._window)
         self._in_flight = None
         self._outputs = []
 

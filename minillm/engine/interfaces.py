@@ -17,26 +17,26 @@ class ChunkResult(NamedTuple):
     is_finite: bool = True  # False if the logits that these came from held NaN or overflowed
 
 
-class Launched(Protocol):
+class LaunchedLike(Protocol):
     """A step that the device may still be running."""
 
     def wait(self) -> Iterable[ChunkResult]: ...
 
 
-class Runner(Protocol):
+class RunnerLike(Protocol):
     lm_head_rows: int
 
     def on_device(self) -> AbstractContextManager[Any]:
         """The context that a step runs in."""
 
-    def launch(self, plan: Plan, before_step: Callable[[Plan], None] | None) -> Launched:
+    def launch(self, plan: Plan, before_step: Callable[[Plan], None] | None) -> LaunchedLike:
         """Bring the device's rows up to date, call `before_step`, and start computing the plan."""
 
     def close(self) -> None: ...
 
 
-class Drafter(Protocol):
-    """Speculative decoding, as the loop sees it."""
+class DrafterLike(Protocol):
+    """Speculative decoding, as the loop sees it. Drafts are guesses at a request's next tokens."""
 
     def is_worthwhile(self, scheduler: Scheduler) -> bool:
         """Whether the next step should verify drafts."""

@@ -32,17 +32,14 @@ class Scheduler:
         return plan
 
     def continue_running(self, plan: Plan) -> None:
-        """Find room for all before planning for any, so that any of them may be preempted."""
         budget = self.limits.max_num_batched_tokens
-        counts: dict[Request, int] = {}
         for request in list(self.running):  # a copy, because preemption changes the list
-            count = min(request.gap, budget)
+            count = min(request.gap, budget - plan.num_tokens)
             if request.is_running and count > 0 and self.make_room(request, count, plan):
-                counts[request] = count
-                budget -= count
-        for request, count in counts.items():
-            if request.is_running:
                 self.add_chunk(request, count, plan)
+        for chunk in list(plan.chunks):
+            if not chunk.request.is_running:  # it was preempted for a later request's sake
+                self.take_back(chunk, plan)
 
     def admit_waiting(self, plan: Plan) -> None:
         budget = self.limits.max_num_batched_tokens
@@ -50,7 +47,9 @@ class Scheduler:
             request = self.waiting[0]
             if request.num_pending:
                 break  # it was preempted just now, and its newest token has not been collected
-            if not self.free_rows or not self.pool.admit(request):
+            if not self.free_rows:
+                break  # whatever a subclass's `may_admit` says
+            if not self.pool.admit(request):
                 break
             self.running.append(self.waiting.popleft())
             request.row = self.free_rows.pop()
@@ -95,6 +94,17 @@ class Scheduler:
         plan.num_tokens += count
         return chunk
 
+    def take_back(self, chunk: Chunk, plan: Plan) -> None:
+        """Undo `add_chunk`."""
+        request = chunk.request
+        if chunk.scored:
+            request.unscored = range(chunk.scored[0], request.unscored.stop)
+        if chunk.sampled:
+            request.num_pending -= 1
+        self.pool.unpublish(request, chunk.start)
+        plan.chunks.remove(chunk)
+        plan.num_tokens -= chunk.num_tokens
+
     @staticmethod
     def pick_rows(start: int, end: int, num_tokens: int, unscored: range) -> tuple[range, range]:
         """Of positions `start` to `end - 1`, those that are scored and those that are sampled.
@@ -113,7 +123,7 @@ class Scheduler:
         pool = self.pool
         most_needed = len(self.running) + pool.blocks_for(self.limits.max_num_batched_tokens)
         if len(pool.free) >= most_needed:
-            return False
+            return False  # no step can use so many, so there is no need to count
         needed = 0
         for request in self.running:
             wanted = pool.blocks_for(request.num_computed + request.gap)

@@ -32,18 +32,19 @@ class ResidualStream:
 
     def __init__(self, embeddings: Tensor) -> None:
         self.residual: Tensor | None = None  # [tokens, hidden]
-        self.update = embeddings  # [tokens, hidden]
+        self.update: Tensor | None = embeddings  # [tokens, hidden]; None once it has been added
 
     def normed(self, norm: Norm) -> Normed:
         return Normed(self, norm)
 
     def add(self, update: Tensor) -> None:
-        """The block that made this update has moved the one before it into `residual`."""
+        if self.update is not None:  # no product has taken care of the last one
+            self.residual = self.hidden_states()
         self.update = update
 
     def hidden_states(self) -> Tensor:
-        assert self.residual is not None
-        return self.update + self.residual
+        assert self.update is not None, "a block's output has not been added"
+        return self.update if self.residual is None else self.update + self.residual
 
 
 class Normed(NamedTuple):
@@ -70,9 +71,11 @@ class Linear:
     def of_normed(self, ops: Ops, normed: Normed, gate: str | None = None) -> Tensor:
         """The pending add, the norm, this product and any gate, as one operation."""
         stream, norm = normed
+        assert stream.update is not None, "this norm has been used already"
         product, stream.residual = ops.norm_linear(
             stream.update, stream.residual, norm.weight, norm.eps, self.weight, self.bias, gate
         )
+        stream.update = None
         return product
 
 

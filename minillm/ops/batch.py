@@ -50,8 +50,8 @@ class Batch:
 
     # Hints for the attention kernels.
     num_decodes: int = 0  # so many leading sequences have at most `decode_width` new tokens
-    decode_width: int = 1
-    shared_len: Tensor | None = None  # [1]: leading keys that all have in the same blocks
+    decode_width: int = 1  # more than 1 when decodes also verify drafts
+    shared_len: Tensor | None = None  # [1]: the length of a prefix whose blocks they all share
     memo: dict[Any, Any] = field(default_factory=dict)  # what a backend works out once per step
 
     @classmethod

@@ -76,7 +76,7 @@ TORCH_OPS = Ops(
     sample=sampling.sample,
     commit=tokens.commit,
 )
-# Those that a user may replace. Their signatures are public, so the other two are kept back.
+# Those that a user may replace. That makes a signature public, so two are left out.
 OP_NAMES = tuple(name for name in Ops.__dataclass_fields__ if name not in ("linear_into", "widen"))
 # The parts of each fusion, by the keyword that its definition has for them. Inner ones come first.
 FUSIONS = {
@@ -142,7 +142,8 @@ def with_fusions_joined(ops: Ops, replaced: Collection[str]) -> Ops:
         parts = {keyword: getattr(ops, part) for keyword, part in part_names.items()}
         if fusion is definition or replaced_parts(name, replaced):
             fusion = partial(definition, **parts)
-        elif name == "norm_linear":  # the kernels' product, around which the rest may run apart
+        elif name == "norm_linear":
+            # Triton's twin has its own products. It calls the norms and gates that none folds in.
             del parts["linear"]
             fusion = partial(fusion, **parts)
         ops = replace(ops, **{name: fusion})

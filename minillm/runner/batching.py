@@ -1,7 +1,7 @@
 """From a plan's chunks to a `Batch`.
 
 A batch has ten small arrays of indices, which `minillm.ops.batch` shows by example. Copying each to
-the device would cost ten transfers, so they are packed end to end into one buffer, and the batch's
+the device would cost ten transfers, so they are laid end to end into one buffer, and the batch's
 tensors are views of that. A graph keeps its buffer, and a replay only refills it.
 
 To fit a graph's shape, a batch is padded with sequences that have no tokens, and with tokens that
@@ -32,7 +32,7 @@ class Section(NamedTuple):
     padding: int = 0
 
 
-def pack_indices(
+def batch_indices(
     chunks: list[Chunk], shared_len: int, spare_row: int, shape: GraphShape | None = None
 ) -> tuple[NDArray[np.int32], dict[str, slice]]:
     """The buffer, and where in it each of the batch's fields lies."""
@@ -48,7 +48,7 @@ def pack_indices(
     num_seqs = shape.num_seqs if shape else len(chunks)
     num_tokens = shape.num_tokens if shape else len(positions)
     num_logits = shape.num_logits if shape else len(logit_indices)
-    return pack(
+    return join(
         rows=Section(rows, num_seqs, padding=spare_row),
         device_seq_lens=Section(ends, num_seqs),
         query_starts=Section(query_starts, num_seqs + 1, padding=len(positions)),
@@ -67,7 +67,7 @@ def ranges(firsts: NDArray[Any], lengths: NDArray[Any], offsets: NDArray[Any]) -
     return np.arange(offsets[-1]) + (firsts - offsets[:-1]).repeat(lengths)
 
 
-def pack(**sections: Section) -> tuple[NDArray[np.int32], dict[str, slice]]:
+def join(**sections: Section) -> tuple[NDArray[np.int32], dict[str, slice]]:
     places = {}
     start = 0
     for name, section in sections.items():

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from minillm.engine import Chunk, Request
 from minillm.progress import progress_bar
-from minillm.runner.batching import eager_batch, graph_batch, pack_indices
+from minillm.runner.batching import batch_indices, eager_batch, graph_batch
 from minillm.runner.recorder import Recorder
 from minillm.runner.shapes import DecodeLimits, GraphShape, choose_decode_width, choose_shape
 from minillm.runner.step import Activations, Sampled, Step
@@ -29,13 +29,16 @@ class Graphs:
         self.captured: dict[GraphShape, Graph] = {}
 
     def run(self, chunks: list[Chunk], shared_len: int = 0) -> tuple[Activations, Sampled]:
-        """Decodes must come first. The outputs last until the next run."""
+        """The outputs last until the next run.
+
+        Decodes must come first. `shared_len` is the length of a prefix that all of them share.
+        """
         decode_width = choose_decode_width(chunks, self.decode_limits)
         shape = choose_shape(chunks, decode_width, shared_len > 0, self.captured)
         if shape is None:
             return self.run_eagerly(chunks, decode_width, shared_len)
         graph, buffer, outputs = self.captured[shape]
-        indices, _ = pack_indices(chunks, shared_len, self.step.state.spare_row, shape)
+        indices, _ = batch_indices(chunks, shared_len, self.step.state.spare_row, shape)
         upload_into(buffer, indices)
         graph.replay()
         return outputs
@@ -44,7 +47,7 @@ class Graphs:
         self, chunks: list[Chunk], decode_width: int, shared_len: int
     ) -> tuple[Activations, Sampled]:
         state = self.step.state
-        indices, places = pack_indices(chunks, shared_len, state.spare_row)
+        indices, places = batch_indices(chunks, shared_len, state.spare_row)
         buffer = upload(indices, state.device)
         batch = eager_batch(
             chunks, buffer, places, state.block_tables, decode_width, shared_len > 0
@@ -61,7 +64,7 @@ class Graphs:
     def _capture(self, shape: GraphShape, recorder: Recorder) -> Graph:
         step = self.step
         state = step.state
-        all_padding, places = pack_indices([], 0, state.spare_row, shape)
+        all_padding, places = batch_indices([], 0, state.spare_row, shape)
         buffer = upload(all_padding, state.device)
 
         def run() -> tuple[Activations, Sampled]:

@@ -14,6 +14,7 @@ from minillm.engine import Chunk, Limits, Plan, Request
 from minillm.model.config import ModelConfig
 from minillm.model.decoder import Decoder
 from minillm.ops.attention import KVCache
+from minillm.runner.graphs import Graphs
 from minillm.runner.logprobs import POSITIONS_AT_ONCE
 from minillm.runner.runner import Runner
 from minillm.sampling_params import SamplingParams
@@ -75,15 +76,24 @@ def rehearse(
 
     def run() -> int:
         runner, _drafter = make_runner()
-        runner.launch(largest_plan(limits), None)
+        # The graphs keep their memory, but the step runs eagerly, which needs more beside it.
+        Runner(Graphs(runner.step, runner.graphs.decode_limits)).launch(largest_plan(limits), None)
         return meter.peak_bytes()
 
     try:
         peak = run()
-    except torch.OutOfMemoryError:
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
         peak = None
     meter.start_over()
     return peak
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """PyTorch's allocator has an error of its own. The driver and cuBLAS have only their words."""
+    in_words = "out of memory" in str(error) or "ALLOC_FAILED" in str(error)
+    return in_words or isinstance(error, torch.OutOfMemoryError)
 
 
 def largest_plan(limits: Limits) -> Plan:

@@ -28,8 +28,9 @@ class Recorder:
     def record(self, run: Callable[[], Outputs]) -> tuple[torch.cuda.CUDAGraph, Outputs]:
         """A graph of `run`, and the tensors that each replay fills."""
         graph = torch.cuda.CUDAGraph()
-        self.stream.wait_stream(torch.cuda.current_stream())
+        running_stream = torch.cuda.current_stream()
         with ONE_CAPTURE_AT_A_TIME, torch.cuda.stream(self.stream):
+            self.stream.wait_stream(running_stream)
             run()  # compiles kernels and makes workspaces, which a capture may not do
             was_collecting = gc.isenabled()
             gc.disable()  # freeing another engine's graph in mid-capture would spoil this one

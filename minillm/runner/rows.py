@@ -39,9 +39,8 @@ class RequestRows:
         self.spare_row = limits.max_num_seqs
         self.num_blocks_sent = [0] * limits.max_num_seqs
 
-        self.tokens = table(
-            num_columns(limits.max_model_len + 1)
-        )  # padding drafts one past the end
+        # A draft model's padding writes one token past the end.
+        self.tokens = table(num_columns(limits.max_model_len + 1))
         self.block_tables = table(num_columns(limits.max_model_len / limits.block_size))
         self.block_tables[self.spare_row] = limits.num_blocks
         self.prompt_lens = table()

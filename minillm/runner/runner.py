@@ -37,7 +37,7 @@ class Runner:
         step.state.update(plan, step.ops)
         if before_step is not None:
             before_step(plan)
-        # Decodes go first. Among them the longest go first, since they take longest to finish.
+        # Decodes go first. Of those, the long contexts go first, as they take longest to finish.
         chunks = sorted(plan.chunks, key=lambda chunk: (chunk.end - chunk.start, -chunk.end))
         shared_len = shared_prefix_len(chunks, step.state.block_size)
         activations, sampled = self.graphs.run(chunks, shared_len)
@@ -79,7 +79,7 @@ class Launched:
             token_ids = all_token_ids[start : start + num_sampled]
             if num_sampled > 1:
                 token_ids = [token_id for token_id in token_ids if token_id >= 0]
-            is_finite = True not in faults[start : start + len(token_ids)]
+            is_finite = not any(faults[start : start + len(token_ids)])
             start += num_sampled
 
             logprobs = None

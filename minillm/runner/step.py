@@ -1,12 +1,13 @@
 """The device's work in one step: `forward`, then `sample`.
 
 It is the same on a CPU and a GPU. With Triton's kernels it never waits for the device, so a CUDA
-graph can hold all of it. The two halves meet only at the logits.
+graph can hold all of it. The two halves meet only at `Activations.logits`.
 """
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from minillm.model.decoder import Decoder
@@ -23,7 +24,7 @@ class Activations(NamedTuple):
 
 class Sampled(NamedTuple):
     token_ids: Tensor  # [logits], -1 after a rejected draft
-    faults: Tensor  # [logits, parts], not 0 where the logits were NaN or overflowed
+    faults: Tensor  # [logits, some flags]: any is set if those logits were NaN or overflowed
 
 
 @dataclass
@@ -31,8 +32,8 @@ class Step:
     model: Decoder
     ops: Ops
     caches: list[KVCache]
-    state: RequestRows
-    logits_buffer: Tensor  # [most logits, vocabulary]; every graph and every model writes here
+    state: RequestRows  # what lasts from one step to the next, beside the caches
+    logits_buffer: Tensor  # [most logits, vocabulary]; on a GPU, the LM head writes here
     gather_before_matmul: bool = True
 
     def __call__(self, batch: Batch) -> tuple[Activations, Sampled]:
@@ -41,9 +42,10 @@ class Step:
 
     def forward(self, batch: Batch) -> Activations:
         state = self.state
-        token_ids, batch.slots = self.ops.read_tokens(
+        token_ids, slots = self.ops.read_tokens(
             state.tokens, state.block_tables, batch.token_rows, batch.positions, state.block_size
         )
+        batch.slots = slots  # they come from the block tables, which are on the device
         hidden = self.model(self.ops, token_ids, self.caches, batch)
         all_logits = None if self.gather_before_matmul else self.model.logits(self.ops, hidden)
         out = self.logits_buffer[: len(batch.logit_indices)]
@@ -62,12 +64,13 @@ class Step:
 
     def sample(self, batch: Batch, logits: Tensor) -> Sampled:
         if len(logits) == 0:
-            return Sampled(batch.logit_indices.new_empty(0), logits.new_empty(0, 1).bool())
+            no_faults = logits.new_empty(0, 1, dtype=torch.bool)
+            return Sampled(token_ids=batch.logit_indices.new_empty(0), faults=no_faults)
         ops = self.ops
         state = self.state
         rows = batch.logit_rows
         positions = batch.logit_positions
-        scores, faults = ops.widen(logits)
+        scores, faults = ops.widen(logits)  # a float32 copy
         ops.apply_penalties(
             scores,
             rows,

@@ -82,5 +82,6 @@ def make_drafter(
     graphs = Graphs(make_draft_step(DraftStep), decode_limits={1: most_seqs, 2: most_seqs})
     if with_graphs:
         graphs.capture(decode_shapes(graphs.decode_limits))
-        graphs.warm_up([4, min(PREFILL_TOKENS), max(PREFILL_TOKENS)])  # one for each product
+        # It has no graphs for prefills, so compile each matrix product that they use.
+        graphs.warm_up(prompt_lens=[4, min(PREFILL_TOKENS), max(PREFILL_TOKENS)])
     return Drafter(DraftModel(graphs, limits), config, vocab_size)

@@ -74,3 +74,11 @@ def test_a_bad_guess_that_is_rejected_is_no_error(reference):
     step.forward = overflowing_after_a_guess
     assert_baseline(reference, generate(llm, ids(5), greedy()), greedy())
     assert llm.stats.draft_tokens > llm.stats.accepted_tokens == 0
+
+
+@pytest.mark.parametrize("ahead", [False, True])
+def test_it_leaves_nothing_in_the_prefix_cache(ahead, reference):
+    llm = with_a_bad_token(async_scheduling=ahead)
+    with pytest.raises(RuntimeError, match="NaN"):
+        generate(llm, [*ids(40), BAD_TOKEN, 9], greedy())
+    assert_baseline(reference, generate(llm, [*ids(40), 9], greedy()), greedy())

@@ -1,9 +1,11 @@
 """A swapped scheduler or pool gives the right tokens, or an error that names what it broke."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
+from minillm.course import Reference, tiny_model
 from minillm.engine import BlockPool, Scheduler
 from tests.helpers import assert_baseline, assert_clean, generate, greedy, ids, make_llm
 
@@ -152,6 +154,13 @@ class ScoresTooLittle(Scheduler):
         return scored[:-1], sampled
 
 
+class ReplacesAnAdmittedChunk(Scheduler):
+    def schedule(self):
+        plan = super().schedule()
+        plan.chunks[0] = replace(plan.chunks[0], start=4)
+        return plan
+
+
 class LeavesItInTheFreeList(BlockPool):
     def evict(self):
         return next(iter(self.free))
@@ -192,6 +201,7 @@ class Shuffles(BlockPool):
         (SkipsAToken, "goes on from the last"),
         (PlansTwice, "one chunk in a step"),
         (HidesAdmissions, "starts by being admitted"),
+        (ReplacesAnAdmittedChunk, "admitted chunk is planned"),
         (SamplesEverything, "are sampled, and no others"),
         (ScoresTooLittle, "scored when it is computed"),
         (LeavesItInTheFreeList, "blocks that it alone holds"),
@@ -201,9 +211,10 @@ class Shuffles(BlockPool):
         (Shuffles, "block table only grows"),
     ],
 )
-def test_a_broken_invariant_is_named(part, message):
+@pytest.mark.parametrize("ahead", [False, True])
+def test_a_broken_invariant_is_named(part, message, ahead):
     option = "scheduler_cls" if issubclass(part, Scheduler) else "block_pool_cls"
-    llm = make_llm(**TIGHT, **{option: part})
+    llm = make_llm(**TIGHT, **{option: part}, async_scheduling=ahead)
     prompts = [ids(9, seed) for seed in (0, 1, 2, 3, 0, 1)]
     params = [greedy(12)] * 5 + [greedy(12, prompt_logprobs=0)]
     with pytest.raises(RuntimeError, match=message):
@@ -220,3 +231,72 @@ def test_a_pool_may_reserve_more_blocks_than_a_context_needs(reference):
         block_size=4, max_model_len=16, block_pool_cls=Generous, num_gpu_blocks_override=99
     )
     assert_baseline(reference, generate(llm, [ids(3), ids(5, 1), ids(6, 2)], greedy()), greedy())
+
+
+def test_readmitting_a_request_whose_token_is_in_flight_is_refused():
+    class Hasty(Restless):
+        def admit_waiting(self, plan):
+            while self.waiting and self.pool.admit(self.waiting[0]):
+                request = self.waiting.popleft()
+                self.running.append(request)
+                request.row = self.free_rows.pop()
+                plan.admitted.append(self.add_chunk(request, request.gap, plan))
+
+    llm = make_llm(**TIGHT, scheduler_cls=Hasty, async_scheduling=True)
+    with pytest.raises(RuntimeError, match="only when the host has all its tokens"):
+        generate(llm, ids(3), greedy())
+
+
+def test_make_room_sees_what_has_been_planned_so_far(reference):
+    class TwoDecodesAStep(Scheduler):
+        def make_room(self, request, count, plan):
+            return len(plan.chunks) < 2 and super().make_room(request, count, plan)
+
+    llm = make_llm(scheduler_cls=TwoDecodesAStep)
+    assert_baseline(reference, generate(llm, [ids(3, s) for s in range(4)], greedy()), greedy())
+    assert llm.stats.steps == 1 + 9 + 9
+
+
+def test_a_request_may_give_up_its_row_and_keep_its_blocks(reference):
+    paused = set()
+
+    class Pausing(Scheduler):
+        def make_room(self, request, count, plan):
+            if request in paused or request.num_computed != 6:
+                return super().make_room(request, count, plan)
+            paused.add(request)
+            self.running.remove(request)
+            self.free_rows.append(request.row)
+            request.row = -1
+            self.waiting.append(request)
+            plan.preempted.append(request)
+            return False
+
+    class Keeping(BlockPool):
+        def admit(self, request):
+            if request.blocks:
+                return self.grow(request, request.num_tokens)
+            return super().admit(request)
+
+    llm = make_llm(**TIGHT, scheduler_cls=Pausing, block_pool_cls=Keeping)
+    assert_baseline(reference, generate(llm, [ids(3), ids(5, 1)], greedy()), greedy())
+    assert len(paused) == 2
+
+
+class ReusesOldBlocks(BlockPool):
+    """A request's new block is the one that it filled three blocks ago."""
+
+    def grow(self, request, num_tokens):
+        if len(request.blocks) >= 3 and self.blocks_for(num_tokens) > len(request.blocks):
+            request.blocks.append(request.blocks[-3])
+            self.ref_counts[request.blocks[-1]] += 1
+        return super().grow(request, num_tokens)
+
+
+def test_blocks_behind_a_window_may_be_reused_and_no_others():
+    options = TIGHT | {"block_pool_cls": ReusesOldBlocks, "enable_prefix_caching": False}
+    narrow = tiny_model("mistral", sliding_window=6)
+    results = generate(make_llm(narrow, **options), ids(3), greedy(30))
+    assert_baseline(Reference(narrow), results, greedy(30))
+    with pytest.raises(RuntimeError, match="blocks that it alone holds"):
+        generate(make_llm(tiny_model("mistral", sliding_window=12), **options), ids(3), greedy(30))

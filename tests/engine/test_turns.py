@@ -4,7 +4,7 @@ import gc
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
@@ -117,8 +117,10 @@ def test_ctrl_c_at_any_line_spoils_no_other_stream(ahead):
         del kept
         gc.collect(0)
         assert later_text + "".join(later) == expected
-        with suppress(RuntimeError):
+        try:
             assert earlier_text + "".join(earlier) == expected
+        except RuntimeError as error:
+            assert "the request was dropped" in str(error)
         assert_clean(llm)
     assert len(ctrl_c.done) > 200
 

@@ -2,8 +2,10 @@ import json
 import shutil
 
 import pytest
+import torch
 
 from minillm.course import Reference, tiny_model
+from minillm.model.blocks import ResidualStream
 from tests.helpers import assert_baseline, assert_logprobs, generate, greedy, ids, make_llm
 
 LLAMA3 = {
@@ -86,3 +88,10 @@ def test_a_config_saved_by_transformers_4(name, tmp_path):
     config |= VERSION_4[name] | {"torch_dtype": "float32", "transformers_version": "4.51.0"}
     (folder / "config.json").write_text(json.dumps(config))
     assert_runs_as(folder, original)
+
+
+def test_a_block_that_takes_no_product_of_the_stream_loses_no_update():
+    stream = ResidualStream(torch.tensor([1.0]))
+    stream.add(torch.tensor([10.0]))
+    stream.add(torch.tensor([100.0]))
+    assert stream.hidden_states().item() == 111

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from minillm import SamplingParams
-from minillm.course import HAS_GPU
+from minillm.course import HAS_GPU, tiny_model
 from minillm.engine import Chunk, Request
 from minillm.ops.attention import Attention
 from minillm.ops.attention.loop import loop_attention
-from minillm.runner.batching import pack_indices
+from minillm.runner.batching import batch_indices
 from minillm.runner.shapes import (
     PREFILL_CONTEXT,
     GraphShape,
@@ -98,7 +98,7 @@ def test_padding_adds_only_empty_sequences_and_tokens_of_the_spare_row(sequences
         chunk(length, min(num_sampled, length), start, row)
         for row, (length, num_sampled, start) in enumerate(sorted(sequences))
     ]
-    buffer, places = pack_indices(chunks, 0, spare_row, shape_for(chunks))
+    buffer, places = batch_indices(chunks, 0, spare_row, shape_for(chunks))
     fields = {name: buffer[place].tolist() for name, place in places.items()}
 
     tokens = [(c.request.row, p) for c in chunks for p in range(c.start, c.end)]
@@ -148,15 +148,16 @@ def test_every_graph_writes_its_logits_to_the_one_buffer(on_cpu):
     assert addresses == {runner.step.logits_buffer.data_ptr()}
 
 
-def test_what_is_written_between_forward_and_sample_decides_the_token():
-    llm = make_llm(enforce_eager=True)
+@pytest.mark.parametrize("gathers", [True, False])
+def test_what_is_written_between_forward_and_sample_decides_the_token(gathers):
+    llm = make_llm(tiny_model(vocab_size=2048), enforce_eager=True, gather_before_matmul=gathers)
     step = llm.engine.runner.step
     forward = step.forward
 
     def forward_then_mask(batch):
         activations = forward(batch)
-        step.logits_buffer[:, :77] = -torch.inf
-        step.logits_buffer[:, 78:] = -torch.inf
+        activations.logits[:, :77] = -torch.inf
+        activations.logits[:, 78:] = -torch.inf
         return activations
 
     step.forward = forward_then_mask
@@ -219,3 +220,10 @@ def test_enforce_eager_changes_graphs_and_nothing_else(num_prompts):
         results = generate(llm, prompts, greedy(20, logprobs=3))
         logprobs.append([result.outputs[0].logprobs[1:] for result in results])
     assert logprobs[0] == logprobs[1]
+
+
+@pytest.mark.filterwarnings("error")  # PyTorch only warns when it has to resize an output
+def test_the_buffer_holds_a_draft_models_logits_even_with_no_drafts(on_cpu):
+    llm = on_cpu(speculative_config={"model": tiny_model(), "num_speculative_tokens": 0})
+    shapes = llm.engine.drafter.proposer.graphs.captured
+    assert len(llm.engine.runner.step.logits_buffer) >= max(shape.num_logits for shape in shapes)
