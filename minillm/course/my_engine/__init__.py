@@ -1,0 +1,14 @@
+"""An inference engine, built lesson by lesson. Each lesson adds files and changes none.
+
+01 Naive attention       model.py, request.py, sampling.py, naive.py
+02 The paged KV cache    block_pool.py, paged_cache.py
+03 Continuous batching   scheduler.py, batch.py, engine.py
+04 Gather before matmul  gather.py
+05 Speculative decoding  speculation.py
+06 The GPU               kernels.py
+07 Penalties in Triton   penalties.py
+08 RMSNorm in Triton     norms.py
+09 Attention             attention.py
+10 CUDA graphs           graphs.py
+11 Serving               service.py
+"""

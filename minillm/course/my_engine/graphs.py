@@ -1,0 +1,78 @@
+"""CUDA graphs: a decode step's hundreds of launches, recorded once and replayed as one."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .batch import Batch, PagedModel
+
+Replay = Callable[[], Tensor]
+
+
+def capture(run: Callable[[], Tensor]) -> Replay:
+    """Record the launches of `run`. A replay reads and writes the very tensors that it did."""
+    run()  # compiles the kernels, which a capture may not do
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = run()
+
+    def replay() -> Tensor:
+        graph.replay()
+        return result
+
+    return replay
+
+
+def static_batch(size: int, most_blocks: int, device: torch.device) -> Batch:
+    """A batch of `size` decodes whose tensors never move. For now, each is at position 0."""
+    batch = Batch(
+        token_ids=torch.zeros(size, dtype=torch.int64),
+        positions=torch.zeros(size, dtype=torch.int64),
+        slots=torch.zeros(size, dtype=torch.int64),
+        query_starts=torch.arange(size + 1, dtype=torch.int32),
+        seq_lens=torch.ones(size, dtype=torch.int32),
+        block_tables=torch.zeros(size, most_blocks, dtype=torch.int32),
+        max_query_len=1,
+    )
+    return batch.to(device)
+
+
+def copy_into(static: Batch, batch: Batch) -> None:
+    """Fill a static batch with fewer decodes, and pad it with copies of the last.
+
+    A copy writes the same keys to the same slot, so it harms nothing. Stale padding would.
+    """
+    source = torch.arange(len(static.seq_lens)).clamp(max=len(batch.seq_lens) - 1)
+    static.token_ids.copy_(batch.token_ids[source])
+    static.positions.copy_(batch.positions[source])
+    static.slots.copy_(batch.slots[source])
+    static.seq_lens.copy_(batch.seq_lens[source])
+    static.block_tables[:, : batch.block_tables.shape[1]].copy_(batch.block_tables[source])
+
+
+class GraphedModel(PagedModel):
+    """Its attention must read no tensor on the host."""
+
+    graphs: dict[int, tuple[Batch, Replay]]  # by the number of decodes
+
+    @torch.inference_mode()
+    def capture_graphs(self, sizes: list[int], capture: Callable[..., Replay] = capture) -> None:
+        """Capturing writes to slot 0, so it must come before any request."""
+        pool = self.cache.pool
+        most_blocks = min(pool.num_blocks, pool.blocks_for(self.model.config.max_positions))
+        self.graphs = {}
+        for size in sizes:
+            static = static_batch(size, most_blocks, self.model.device)
+            self.graphs[size] = (static, capture(partial(super().forward, static)))
+
+    def forward(self, batch: Batch) -> Tensor:
+        """Replay the smallest graph that holds a batch of decodes. Run anything else eagerly."""
+        num_seqs = len(batch.seq_lens)
+        large_enough = [size for size in self.graphs if size >= num_seqs]
+        if batch.max_query_len > 1 or not large_enough:
+            return super().forward(batch)
+        static, replay = self.graphs[min(large_enough)]
+        copy_into(static, batch)
+        return replay()[:num_seqs]

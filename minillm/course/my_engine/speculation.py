@@ -1,0 +1,82 @@
+"""Speculative decoding (Leviathan et al., 2023; Chen et al., 2023): guess, then verify at once.
+
+The guesses, or drafts, join their request's chunk, and the model samples after each of them as
+usual. A wrong draft only wastes work, so the output is what it would have been without any.
+"""
+
+from collections.abc import Callable
+
+from .engine import Engine, Runner
+from .scheduler import Chunk, Scheduler
+
+Proposer = Callable[[list[int], int], list[int]]
+
+
+def prompt_lookup(token_ids: list[int], limit: int) -> list[int]:
+    """Guess up to `limit` tokens: what followed the last time that the text ended as it does now.
+
+    It tries an ending of 4 tokens, then 3, then 2 (Saxena, 2023).
+    """
+    for size in (4, 3, 2):
+        ending = token_ids[-size:]
+        for start in reversed(range(len(token_ids) - size)):
+            if token_ids[start : start + size] == ending:
+                return token_ids[start + size : start + size + limit]
+    return []
+
+
+def verify(drafts: list[int], sampled: list[int]) -> list[int]:
+    """The sampled tokens that stand. sampled[i] assumed that the first i drafts were right."""
+    kept = sampled[:1]
+    for index, draft in enumerate(drafts):
+        if draft != sampled[index]:
+            break
+        kept.append(sampled[index + 1])
+    return kept
+
+
+class SpeculativeEngine(Engine):
+    def __init__(
+        self, scheduler: Scheduler, runner: Runner, propose: Proposer, num_speculative_tokens: int
+    ) -> None:
+        super().__init__(scheduler, runner)
+        self.propose = propose
+        self.num_speculative_tokens = num_speculative_tokens
+        self.num_drafted = 0
+        self.num_accepted = 0
+
+    def with_drafts(self, chunk: Chunk, budget: int) -> Chunk:
+        """The chunk with guesses after it, if it samples and there are tokens and blocks left."""
+        request = chunk.request
+        room = request.max_len - chunk.end - 1  # a round gives one token more than it accepts
+        limit = min(self.num_speculative_tokens, room, budget)
+        if chunk.num_sampled == 0 or limit <= 0:
+            return chunk
+        drafts = self.propose(request.token_ids, limit)
+        if not self.scheduler.pool.grow(request, chunk.end + len(drafts)):
+            return chunk  # a guess is not worth a preemption
+        return Chunk(request, chunk.start, chunk.token_ids + drafts, num_sampled=1 + len(drafts))
+
+    def schedule(self) -> list[Chunk]:
+        """Drafts get what the ordinary chunks leave of the budget."""
+        planned = self.scheduler.schedule()
+        budget = self.scheduler.max_num_batched_tokens
+        budget -= sum(len(chunk.token_ids) for chunk in planned)
+        chunks = []
+        for chunk in planned:
+            longer = self.with_drafts(chunk, budget)
+            budget -= longer.end - chunk.end
+            chunks.append(longer)
+        return chunks
+
+    def update(self, chunk: Chunk, token_ids: list[int]) -> None:
+        """Roll back: rejected drafts do not count as computed, so their slots are written again."""
+        if chunk.num_sampled > 1:
+            num_drafts = chunk.num_sampled - 1
+            token_ids = verify(chunk.token_ids[-num_drafts:], token_ids)
+            num_rejected = chunk.num_sampled - len(token_ids)
+            num_standing = len(chunk.token_ids) - num_rejected
+            chunk = chunk._replace(token_ids=chunk.token_ids[:num_standing])
+            self.num_drafted += num_drafts
+            self.num_accepted += num_drafts - num_rejected
+        super().update(chunk, token_ids)
