@@ -10,7 +10,7 @@ from minillm.engine.prompts import Prompt
 from minillm.outputs import StepOutput
 from minillm.sampling_params import SamplingParams
 
-IDLE_SECONDS = 0.2  # how soon an idle worker notices `stop`, or a signal
+IDLE_SECONDS = 0.2  # how soon an idle worker notices a signal
 
 
 class Worker:
@@ -30,6 +30,8 @@ class Worker:
 
     def stop(self) -> None:
         self._stopping = True
+        # After a slow signal handler, SimpleQueue.get can miss its timeout and wait for ever.
+        self._commands.put(lambda: None)
 
     def run(self) -> None:
         """Until `stop` is called, or the engine raises."""

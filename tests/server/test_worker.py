@@ -91,3 +91,16 @@ def test_a_request_that_ends_in_an_error_fails_its_own_answer_alone():
         assert [piece.text for piece in await sound.take()] == ["a"]
 
     asyncio.run(scenario())
+
+
+def test_stop_wakes_a_worker_that_waits_for_commands(monkeypatch):
+    monkeypatch.setattr("minillm.server.worker.IDLE_SECONDS", None)
+    is_idle = threading.Event()
+    worker = Worker(dry_engine(), hand_over=print)
+    monkeypatch.setattr(worker.engine, "has_unfinished_requests", is_idle.set)
+    thread = threading.Thread(target=worker.run, daemon=True)
+    thread.start()
+    assert is_idle.wait(60)
+    worker.stop()
+    thread.join(60)
+    assert not thread.is_alive()
