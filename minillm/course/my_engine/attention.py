@@ -101,6 +101,15 @@ def attention_kernel(
     tl.store(out_ptr + query_offsets, acc / running_sum[:, None], mask=is_query)
 
 
+def tile_sizes(most_queries: int, element_size: int) -> tuple[int, int]:
+    """Queries and keys in a tile. `tl.dot` needs at least 16 of each."""
+    if element_size == 4:
+        return 16, 32  # larger tiles of float32 would outgrow a small card's shared memory
+    if most_queries <= 16:
+        return 16, 128  # decodes only stream their keys
+    return 64, 64
+
+
 def paged_attention(query: Tensor, key_pages: Tensor, value_pages: Tensor, batch: Batch) -> Tensor:
     """The twin of `loop_attention`. It reads no tensor on the host, so a graph can hold it."""
     _, block_size, kv_heads, head_dim = key_pages.shape
@@ -108,8 +117,7 @@ def paged_attention(query: Tensor, key_pages: Tensor, value_pages: Tensor, batch
         raise ValueError(f"the kernel needs a head_dim of 16, 32, 64 and so on, got {head_dim}")
     group = query.shape[1] // kv_heads
     most_queries = batch.max_query_len * group
-    is_16_bit = query.element_size() == 2  # then twice as much fits in shared memory
-    block_m = 64 if most_queries > 16 and is_16_bit else 16  # tl.dot needs at least 16
+    block_m, block_n = tile_sizes(most_queries, query.element_size())
     out = query.new_empty(query.shape)
     attention_kernel[(kv_heads, triton.cdiv(most_queries, block_m), len(batch.seq_lens))](
         query_ptr=query.contiguous(),
@@ -126,6 +134,7 @@ def paged_attention(query: Tensor, key_pages: Tensor, value_pages: Tensor, batch
         HEAD_DIM=head_dim,
         BLOCK_SIZE=block_size,
         BLOCK_M=block_m,
-        BLOCK_N=64 if is_16_bit else 32,
+        BLOCK_N=block_n,
+        num_stages=2,  # the next tile of keys loads while this one is used
     )
     return out

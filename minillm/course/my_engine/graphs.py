@@ -45,11 +45,16 @@ def copy_into(static: Batch, batch: Batch) -> None:
     A copy writes the same keys to the same slot, so it harms nothing. Stale padding would.
     """
     source = torch.arange(len(static.seq_lens)).clamp(max=len(batch.seq_lens) - 1)
-    static.token_ids.copy_(batch.token_ids[source])
-    static.positions.copy_(batch.positions[source])
-    static.slots.copy_(batch.slots[source])
-    static.seq_lens.copy_(batch.seq_lens[source])
-    static.block_tables[:, : batch.block_tables.shape[1]].copy_(batch.block_tables[source])
+    table_len = batch.block_tables.shape[1]
+    pairs = [
+        (static.token_ids, batch.token_ids),
+        (static.positions, batch.positions),
+        (static.slots, batch.slots),
+        (static.seq_lens, batch.seq_lens),
+        (static.block_tables[:, :table_len], batch.block_tables),
+    ]
+    for kept, new in pairs:
+        kept.copy_(new.index_select(0, source), non_blocking=True)
 
 
 class GraphedModel(PagedModel):

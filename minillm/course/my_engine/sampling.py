@@ -24,5 +24,5 @@ def sample(logits: Tensor, params: list[SamplingParams], positions: list[int]) -
     temperatures = [own.temperature for own in params]
     if any(temperatures):
         noise = gumbel_noise(scores, params, positions)
-        scores = scores + scores.new_tensor(temperatures)[:, None] * noise
+        scores = scores.addcmul(scores.new_tensor(temperatures)[:, None], noise)
     return scores.argmax(dim=-1).tolist()
