@@ -12,7 +12,7 @@ from minillm import LLM
 from minillm.bench.shapes import write_shape
 from minillm.engine import Limits
 from minillm.options import Options
-from minillm.runner.memory import largest_plan
+from minillm.runner.memory import PeakMeter, largest_plan
 from minillm.sizing import Memory, settle_limits
 from tests.helpers import generate, greedy, ids, make_llm
 from tests.stand_ins import StandInCard
@@ -143,3 +143,15 @@ def test_ten_engines_leave_no_more_memory_than_one():
         left.append(torch.cuda.memory_reserved())
     print(f"reserved after each engine: {left}")
     assert max(left) == left[0]
+
+
+@pytest.mark.parametrize(
+    ("others_took_mib", "expected_mib"), [(0, 530), (-5000, 500), (5000, 500 + 384)]
+)
+def test_other_processes_hardly_move_the_measured_peak(others_took_mib, expected_mib):
+    stand_in = StandInCard(total_bytes=20 * GIB)
+    with stand_in.answering_for_cuda():
+        meter = PeakMeter(torch.device("cuda"))
+        stand_in.peak_bytes = 500 * MIB
+        stand_in.total_bytes -= (30 + others_took_mib) * MIB  # 30 are the driver's
+        assert meter.peak_bytes() == expected_mib * MIB

@@ -51,6 +51,8 @@ class BlockPool:
 
     def grow(self, request: Request, num_tokens: int) -> bool:
         """Make a request's blocks hold `num_tokens`. False, and no change, if they cannot."""
+        if num_tokens <= len(request.blocks) * self.block_size:
+            return True
         missing = self.blocks_for(num_tokens) - len(request.blocks)
         if missing > len(self.free):
             return False
@@ -98,6 +100,8 @@ class BlockPool:
 
         Even a request of the same step may use it: a layer writes all keys before it attends.
         """
+        if request.num_computed < (request.num_published + 1) * self.block_size:
+            return  # as in most steps, no further block is full
         num_full = min(request.num_computed, len(request.token_ids)) // self.block_size
         while request.num_published < min(num_full, len(request.blocks)) and self.shares(request):
             name = self.hash_at(request, request.num_published)

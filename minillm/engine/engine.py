@@ -136,7 +136,7 @@ class Engine(Generic[Runner]):
         request = chunk.request
         if chunk.sampled:
             request.num_pending -= 1
-        if chunk.num_drafts:
+        if len(chunk.sampled) > 1:  # it verified drafts
             num_accepted = len(result.token_ids) - 1
             self.totals["draft_tokens"] += chunk.num_drafts
             self.totals["accepted_tokens"] += num_accepted

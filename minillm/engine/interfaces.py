@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from minillm.engine.plan import Chunk, Plan
 from minillm.engine.scheduler import Scheduler
 from minillm.outputs import TopLogprobs
 
 
-class ChunkResult(NamedTuple):
+@dataclass(slots=True)
+class ChunkResult:
     chunk: Chunk
     token_ids: list[int]  # none in mid-prompt, and more than one if drafts were accepted
     logprobs: list[TopLogprobs] | None = None  # of those tokens

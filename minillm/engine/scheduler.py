@@ -33,10 +33,13 @@ class Scheduler:
 
     def continue_running(self, plan: Plan) -> None:
         budget = self.limits.max_num_batched_tokens
-        for request in list(self.running):  # a copy, because preemption changes the list
+        were_running = list(self.running)  # a copy, because preemption changes the list
+        for request in were_running:
             count = min(request.gap, budget - plan.num_tokens)
             if request.is_running and count > 0 and self.make_room(request, count, plan):
                 self.add_chunk(request, count, plan)
+        if self.running == were_running:
+            return
         for chunk in list(plan.chunks):
             if not chunk.request.is_running:  # it was preempted for a later request's sake
                 self.take_back(chunk, plan)
@@ -114,7 +117,9 @@ class Scheduler:
         `unscored`. From the last of the sequence's `num_tokens` tokens on, it is unknown or
         only a draft, and they are sampled.
         """
-        scored = range(max(start, unscored.start), min(end, unscored.stop))
+        scored = range(0)
+        if unscored:
+            scored = range(max(start, unscored.start), min(end, unscored.stop))
         sampled = range(max(start, num_tokens - 1), end)
         return scored, sampled
 

@@ -20,6 +20,7 @@ from minillm.runner.runner import Runner
 from minillm.sampling_params import SamplingParams
 
 REHEARSED_PROMPT_LEN = 2048  # Triton's attention needs no more memory for longer ones
+MOST_DRIVER_BYTES = 384 * 2**20
 
 
 def bytes_per_token(config: ModelConfig, dtype: torch.dtype) -> int:
@@ -47,9 +48,10 @@ def free_bytes(device: torch.device) -> int:
 
 
 class PeakMeter:
-    """The allocator keeps what a tensor has freed, so what is gone from the card is the peak.
+    """PyTorch's allocator keeps what a tensor has freed, so what it has reserved is the peak.
 
-    That includes the driver's own memory for kernels and graphs, which PyTorch does not count.
+    The driver needs memory too, for kernels and graphs. That shows only in what is gone from the
+    card, which other processes change as well, so only a plausible amount of it is believed.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -66,7 +68,8 @@ class PeakMeter:
         torch.cuda.synchronize(self.device)
         gone = self.free_at_start - torch.cuda.mem_get_info(self.device)[0]
         reserved = torch.cuda.memory_reserved(self.device) - self.reserved_at_start
-        return max(gone, reserved)  # another process may have freed some meanwhile
+        driver_bytes = min(max(gone - reserved, 0), MOST_DRIVER_BYTES)
+        return reserved + driver_bytes
 
 
 def rehearse(

@@ -102,7 +102,8 @@ class RequestRows:
             shifts.append(run.row * table.shape[1] + run.first_column - len(values))
             values += run.values
         indices = np.arange(len(values)) + np.repeat(shifts, [len(run.values) for run in runs])
-        table.put_(upload(indices, self.device, np.int64), upload(values, self.device))
+        flat_values = np.fromiter(values, np.int32, len(values))  # faster than np.array
+        table.put_(upload(indices, self.device, np.int64), upload(flat_values, self.device))
 
     def _start(self, requests: list[Request], ops: Ops) -> None:
         ints = upload([int_settings(request) for request in requests], self.device, np.int64)

@@ -73,13 +73,14 @@ class Launched:
             self.done.synchronize()
         all_token_ids = self.sampled.token_ids.tolist()
         faults = self.sampled.faults.any(dim=1).tolist()
+        has_faults = any(faults)
         start = 0
         for chunk in self.chunks:
             num_sampled = len(chunk.sampled)
             token_ids = all_token_ids[start : start + num_sampled]
             if num_sampled > 1:
                 token_ids = [token_id for token_id in token_ids if token_id >= 0]
-            is_finite = not any(faults[start : start + len(token_ids)])
+            is_finite = not (has_faults and any(faults[start : start + len(token_ids)]))
             start += num_sampled
 
             logprobs = None

@@ -92,13 +92,14 @@ def choose_shape(
 
 
 def shared_prefix_len(chunks: list[Chunk], block_size: int) -> int:
-    """The tokens in the blocks that all these decodes begin with, or 0 if they are too few."""
-    if len(chunks) < SHARED_PREFIX_SEQS:
+    """The tokens in the blocks that a batch of decodes all begin with, or 0 if they are too few.
+
+    The chunks come shortest first, so the last tells whether all are decodes.
+    """
+    if len(chunks) < SHARED_PREFIX_SEQS or chunks[-1].num_tokens > 1:
         return 0
     if chunks[0].request.blocks[0] != chunks[-1].request.blocks[0]:
         return 0  # the usual case, found at once
-    if any(chunk.num_tokens > 1 for chunk in chunks):
-        return 0
     # What the first and the last table in sorted order have in common, all have.
     tables = [chunk.request.blocks for chunk in chunks]
     num_tokens = 0

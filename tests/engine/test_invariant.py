@@ -150,7 +150,7 @@ def test_nor_on_the_size_of_the_card(seed, monkeypatch):
     options = {"num_gpu_blocks_override": None, "max_num_seqs": None, "max_model_len": 512}
     if HAS_GPU:
         card = nullcontext()
-        options["gpu_memory_utilization"] = rng.uniform(0.3e9, 1e9) / free_bytes(DEVICE)
+        options["gpu_memory_utilization"] = rng.uniform(1e9, 2e9) / free_bytes(DEVICE)
     else:
         card = StandInCard(total_bytes=rng.randint(4, 12) * 10**6)
         card.as_the_gpu(monkeypatch)
