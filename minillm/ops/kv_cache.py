@@ -29,7 +29,9 @@ def to_fp8(x: Tensor, scale: float) -> Tensor:
 def rope(x: Tensor, rotation: Tensor) -> Tensor:
     """Turn each pair (i, i + dim / 2) of x [tokens, heads, dim] by its position's angle."""
     cos, signed_sin = rotation.unbind()  # each [tokens, 1, dim], float32
-    partners = x.roll(x.shape[-1] // 2, dims=-1)
+    half = x.shape[-1] // 2
+    first, second = x.split_with_sizes([half, half], dim=-1)
+    partners = torch.cat([second, first], dim=-1)
     return (x * cos).addcmul_(partners, signed_sin).type_as(x)
 
 

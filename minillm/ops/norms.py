@@ -28,7 +28,9 @@ def rms_norm(
     if gemma:  # scale in float32, then round
         normed = normed * (1 + weight.float())
         return normed.type_as(x) if out is None else out.copy_(normed)
-    return torch.mul(normed.type_as(x), weight, out=out)  # round, then scale
+    if x.dtype != torch.float32:
+        normed = normed.type_as(x)  # round, then scale
+    return torch.mul(normed, weight, out=out)
 
 
 def add_rms_norm(
