@@ -2,10 +2,12 @@
 
 A step's sequences come in two kinds, and the decodes come first in the batch:
 
-    decode.py       few new tokens: the keys are split over programs
-    prefill.py      many new tokens: the queries are split over programs
-    inner_loop.py   the loop over keys that both run; read this first
-    tiles.py        how much one program takes on, for each card
+    decode.py         few new tokens: the keys are split over programs
+    prefill.py        many new tokens: the queries are split over programs
+    inner_loop.py     the loop over keys that both run; read this first
+    parts.py          merging what the programs of a decode have computed
+    shared_prefix.py  reading a prefix once for all the decodes that share it
+    tiles.py          how much one program takes on, for each card
 """
 
 import math

@@ -2,16 +2,8 @@
 
 One sequence with 8 KV heads would make 8 programs, on a card with room for hundreds. So
 its keys are split over more programs (Flash-Decoding: Dao et al., 2023). Each computes
-a *part*: the output as if its keys were the only ones, and `lse`, the logarithm of the
-sum of their exponentiated scores. The merge weighs each part by that sum. In base 2:
-
-    output a with lse 3, and output b with lse 1, merge to (8 * a + 2 * b) / 10
-
-A prefix that all the sequences share gives further parts. These are computed for many
-sequences together, which reads the prefix once (Hydragen: Juravsky et al., 2024).
+a part of the result, and parts.py merges them.
 """
-
-from typing import NamedTuple
 
 import torch
 import triton
@@ -19,7 +11,6 @@ import triton.language as tl
 from torch import Tensor
 
 from minillm_kernels.attention.inner_loop import (
-    SMALLEST_SUM,
     attend_keys,
     finish_softmax,
     load_queries,
@@ -27,19 +18,13 @@ from minillm_kernels.attention.inner_loop import (
     start_softmax,
 )
 from minillm_kernels.attention.inputs import Batch, Scales
+from minillm_kernels.attention.parts import Parts, launch_merge, store_parts
+from minillm_kernels.attention.shared_prefix import launch_shared_prefix
 from minillm_kernels.attention.tiles import AttentionTiles, choose_num_splits, pad_for_dot
 from minillm_kernels.card import card_of
 from minillm_kernels.fp8 import store_scaled
-from minillm_kernels.launch import FP_FUSION, cdiv, next_power_of_2
+from minillm_kernels.launch import FP_FUSION, cdiv
 from minillm_kernels.pdl import has_pdl, wait_for_inputs
-
-
-class Parts(NamedTuple):
-    """Partial results in float32. A query's own splits come before the prefix's."""
-
-    outputs: Tensor | None  # [sequences * KV heads * queries, parts, BLOCK_D]
-    lse: Tensor | None  # [sequences * KV heads * queries, parts]
-    per_query: int  # If this is 1, there is nothing to merge and there are no tensors.
 
 
 def attend_decodes(
@@ -105,27 +90,6 @@ def attend_decodes(
     )
     if num_parts > 1:
         launch_merge(parts, batch, out, kv_heads=kv_heads, output_scale=scales.output)
-
-
-@triton.jit
-def store_parts(
-    part_outputs_ptr,
-    part_lse_ptr,
-    part_indices,  # [BLOCK_M]: where the part of each query goes.
-    is_query,  # [BLOCK_M]
-    acc,  # [BLOCK_M, BLOCK_D]
-    running_max,  # [BLOCK_M]
-    running_sum,  # [BLOCK_M]
-    value_scale,
-    BLOCK_D: tl.constexpr,
-):
-    running_sum = tl.maximum(running_sum, SMALLEST_SUM)  # A split may have had no keys.
-    offsets = part_indices[:, None] * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
-    output_ptrs = part_outputs_ptr + offsets
-    output = acc * (value_scale / running_sum)[:, None]
-    tl.store(output_ptrs, output, mask=is_query[:, None])
-    lse = running_max + tl.log2(running_sum)
-    tl.store(part_lse_ptr + part_indices, lse, mask=is_query)
 
 
 @triton.jit(do_not_specialize=["num_parts", "queries_per_seq"])
@@ -280,206 +244,5 @@ def launch_decode(
         num_warps=tiles.num_warps,
         num_stages=tiles.num_stages,
         maxnreg=tiles.max_registers,
-        enable_fp_fusion=FP_FUSION,
-    )
-
-
-@triton.jit(do_not_specialize=["num_parts", "num_seqs"])
-def shared_prefix_kernel(
-    query_ptr,  # [sequences, KV_HEADS * GROUP, HEAD_DIM]: each has one token.
-    key_cache_ptr,
-    value_cache_ptr,
-    rows_ptr,
-    block_tables_ptr,
-    block_tables_stride,
-    qk_scale,
-    value_scale,
-    part_outputs_ptr,
-    part_lse_ptr,
-    num_parts,
-    num_seqs,
-    shared_len_ptr,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    DECODE_BLOCK_N: tl.constexpr,
-):
-    """Grid: (KV head, split, tile of sequences). It fills each query's last parts."""
-    TILE_SEQS: tl.constexpr = BLOCK_M // GROUP
-    split = tl.program_id(1)
-    num_splits = tl.num_programs(1)
-    first_seq = tl.program_id(2) * TILE_SEQS
-    seqs_in_tile = tl.minimum(num_seqs - first_seq, TILE_SEQS)
-    # The tokens of many sequences make one tile, as those of one sequence do in prefill.
-    seqs, offsets, mask = locate_queries(
-        first_token=first_seq,
-        num_tokens=seqs_in_tile,
-        KV_HEADS=KV_HEADS,
-        GROUP=GROUP,
-        HEAD_DIM=HEAD_DIM,
-        BLOCK_M=BLOCK_M,
-        BLOCK_D=BLOCK_D,
-    )
-    query = load_queries(query_ptr, offsets, mask, key_cache_ptr)
-    acc, running_max, running_sum = start_softmax(BLOCK_M=BLOCK_M, BLOCK_D=BLOCK_D)
-
-    # Stop exactly where decode_kernel starts.
-    shared_len = tl.load(shared_len_ptr) // DECODE_BLOCK_N * DECODE_BLOCK_N
-    keys_per_split = tl.cdiv(shared_len, num_splits * BLOCK_N) * BLOCK_N
-    key_start = split * keys_per_split
-    key_end = tl.minimum((split + 1) * keys_per_split, shared_len)
-    # All the block tables agree on the prefix, so the first sequence's will do.
-    row = tl.load(rows_ptr).to(tl.int64)
-    block_table_ptr = block_tables_ptr + row * block_tables_stride
-    acc, running_max, running_sum = attend_keys(
-        query=query,
-        query_positions=shared_len + seqs,  # Any position after the prefix sees it all.
-        acc=acc,
-        running_max=running_max,
-        running_sum=running_sum,
-        key_cache_ptr=key_cache_ptr,
-        value_cache_ptr=value_cache_ptr,
-        block_table_ptr=block_table_ptr,
-        key_start=key_start,
-        key_end=key_end,
-        qk_scale=qk_scale,
-        KV_HEADS=KV_HEADS,
-        BLOCK_SIZE=BLOCK_SIZE,
-        HEAD_DIM=HEAD_DIM,
-        WINDOW=0,
-        BLOCK_N=BLOCK_N,
-        MASKED=True,
-    )
-
-    groups = (first_seq + seqs) * KV_HEADS + tl.program_id(0)
-    queries = groups * GROUP + tl.arange(0, BLOCK_M) % GROUP
-    store_parts(
-        part_outputs_ptr=part_outputs_ptr,
-        part_lse_ptr=part_lse_ptr,
-        part_indices=(queries + 1) * num_parts - num_splits + split,
-        is_query=seqs < seqs_in_tile,
-        acc=acc,
-        running_max=running_max,
-        running_sum=running_sum,
-        value_scale=value_scale,
-        BLOCK_D=BLOCK_D,
-    )
-
-
-def launch_shared_prefix(
-    query: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    batch: Batch,
-    parts: Parts,
-    *,
-    scales: Scales,
-    tiles: AttentionTiles,
-    decode_block_n: int,
-    num_splits: int,
-    num_seq_tiles: int,
-) -> None:
-    _, kv_heads, block_size, head_dim = key_cache.shape
-    shared_prefix_kernel[(kv_heads, num_splits, num_seq_tiles)](
-        query_ptr=query,
-        key_cache_ptr=key_cache,
-        value_cache_ptr=value_cache,
-        rows_ptr=batch.rows,
-        block_tables_ptr=batch.block_tables,
-        block_tables_stride=batch.block_tables.stride(0),
-        qk_scale=scales.qk,
-        value_scale=scales.value,
-        part_outputs_ptr=parts.outputs,
-        part_lse_ptr=parts.lse,
-        num_parts=parts.per_query,
-        num_seqs=batch.num_decodes,
-        shared_len_ptr=batch.shared_len,
-        KV_HEADS=kv_heads,
-        GROUP=query.shape[1] // kv_heads,
-        BLOCK_SIZE=block_size,
-        HEAD_DIM=head_dim,
-        BLOCK_D=pad_for_dot(head_dim),
-        BLOCK_M=tiles.block_m,
-        BLOCK_N=tiles.block_n,
-        DECODE_BLOCK_N=decode_block_n,
-        num_warps=tiles.num_warps,
-        num_stages=tiles.num_stages,
-        maxnreg=tiles.max_registers,
-        enable_fp_fusion=FP_FUSION,
-    )
-
-
-@triton.jit(do_not_specialize=["num_parts"])
-def merge_kernel(
-    part_outputs_ptr,  # [sequences, KV_HEADS, queries, num_parts, BLOCK_D]
-    part_lse_ptr,  # [sequences, KV_HEADS, queries, num_parts]
-    out_ptr,  # [tokens, KV_HEADS * GROUP, HEAD_DIM]
-    cu_seqlens_q_ptr,  # [sequences + 1]
-    num_parts,
-    output_scale,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    BLOCK_PARTS: tl.constexpr,
-    USE_PDL: tl.constexpr,
-):
-    """Grid: (KV head, query, sequence). A program averages the parts of one query."""
-    kv_head = tl.program_id(0)
-    query_in_seq = tl.program_id(1)
-    seq = tl.program_id(2)
-    token = tl.load(cu_seqlens_q_ptr + seq) + query_in_seq // GROUP
-    end_token = tl.load(cu_seqlens_q_ptr + seq + 1)
-    wait_for_inputs(USE_PDL=USE_PDL)
-    if token >= end_token:  # This sequence has fewer new tokens than the grid allows.
-        return
-
-    parts = tl.arange(0, BLOCK_PARTS)
-    dims = tl.arange(0, BLOCK_D)
-    query_index = (seq * KV_HEADS + kv_head) * tl.num_programs(1) + query_in_seq
-    part_indices = query_index * num_parts + parts
-    is_part = parts < num_parts
-    lse = tl.load(part_lse_ptr + part_indices, mask=is_part, other=float("-inf"))
-    offsets = part_indices[:, None] * BLOCK_D + dims[None, :]  # [BLOCK_PARTS, BLOCK_D]
-    outputs = tl.load(part_outputs_ptr + offsets, mask=is_part[:, None], other=0.0)
-
-    weights = tl.exp2(lse - tl.max(lse))  # Less the largest, so that none overflows.
-    output = tl.sum(outputs * weights[:, None], axis=0) / tl.sum(weights)
-    head = (token.to(tl.int64) * KV_HEADS + kv_head) * GROUP + query_in_seq % GROUP
-    store_scaled(out_ptr + head * HEAD_DIM + dims, output, output_scale, dims < HEAD_DIM)
-
-
-def launch_merge(
-    parts: Parts, batch: Batch, out: Tensor, *, kv_heads: int, output_scale: float
-) -> None:
-    _, heads, head_dim = out.shape
-    group = heads // kv_heads
-    # Each BLOCK_PARTS is compiled separately, so there are only a few of them.
-    if parts.per_query <= 8:
-        block_parts = 8
-        num_warps = 1
-    else:
-        block_parts = max(32, next_power_of_2(parts.per_query))
-        num_warps = 4
-    use_pdl = has_pdl(out.device)
-    merge_kernel[(kv_heads, batch.decode_width * group, batch.num_decodes)](
-        part_outputs_ptr=parts.outputs,
-        part_lse_ptr=parts.lse,
-        out_ptr=out,
-        cu_seqlens_q_ptr=batch.query_starts,
-        num_parts=parts.per_query,
-        output_scale=output_scale,
-        KV_HEADS=kv_heads,
-        GROUP=group,
-        HEAD_DIM=head_dim,
-        BLOCK_D=pad_for_dot(head_dim),
-        BLOCK_PARTS=block_parts,
-        USE_PDL=use_pdl,
-        launch_pdl=use_pdl,
-        num_warps=num_warps,
         enable_fp_fusion=FP_FUSION,
     )
