@@ -48,9 +48,10 @@ def test_a_reader_that_leaves_aborts_its_request(service):
     assert not service.engine.has_unfinished_requests()
 
 
-def test_a_refused_request_fails_alone(service):
+@pytest.mark.parametrize("bad_prompt", [[], "text"])
+def test_a_refused_request_fails_alone(service, bad_prompt):
     async def both():
-        requests = [read(service, ids(3), greedy(30)), read(service, [], greedy())]
+        requests = [read(service, ids(3), greedy(30)), read(service, bad_prompt, greedy())]
         return await asyncio.gather(*requests, return_exceptions=True)
 
     output, error = run(both())
@@ -75,3 +76,18 @@ def test_closing_ends_an_open_stream_and_refuses_new_ones(service):
         run(close_in_mid_stream())
     with pytest.raises(RuntimeError, match="closed"):
         run(read(service, ids(3), greedy()))
+
+
+def test_a_reader_whose_loop_has_closed_harms_no_later_one(service):
+    loop = asyncio.new_event_loop()
+    abandoned = service.stream(ids(3), greedy(50))
+    loop.run_until_complete(anext(abandoned))
+    loop.close()
+    assert len(run(read(service, ids(4), greedy(60)))) == 60
+
+
+def test_a_second_service_on_an_engine_closes_the_first(service):
+    second = Service(service.engine)
+    assert not service.thread.is_alive()
+    assert len(run(read(second, ids(3), greedy()))) == 10
+    second.close()

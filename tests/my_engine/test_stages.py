@@ -11,6 +11,7 @@ import torch
 from minillm import SamplingParams
 from minillm.course import HAS_GPU, Reference, my_engine, tiny_model
 from minillm.course.given import load_weights
+from minillm.course.my_engine.request import Request
 from minillm.course.stages import Sizes, Stage
 from minillm.flags import DEFAULT_MODEL
 from tests.helpers import PARIS, PARIS_TEXT, greedy, ids
@@ -176,6 +177,7 @@ def test_lookup_is_accepted_on_a_text_that_repeats_and_stops_at_eos(real_referen
         ([5], greedy(None), "max_tokens"),
         ([5], greedy(9000), "within 8192 tokens"),
         ([320], greedy(), "from 0 to 319"),
+        ([5.0], greedy(), "must be integers"),
         ([5], greedy(top_k=3), "does not know the parameter top_k"),
         ([5], greedy(prompt_logprobs=0), "does not know the parameter prompt_logprobs"),
     ],
@@ -199,6 +201,60 @@ def test_a_request_that_the_pool_could_never_hold_is_refused(lesson):
 def test_a_model_with_more_than_is_taught_is_refused(family, message):
     with pytest.raises(ValueError, match=message):
         load_weights(tiny_model(family))
+
+
+def test_alternatives_to_the_prompts_tokens_are_refused():
+    with pytest.raises(ValueError, match="prompt_logprobs must be 0"):
+        Stage(4, weights_of(tiny_model())).generate([ids(3)], [greedy(prompt_logprobs=5)])
+
+
+def test_a_request_is_added_once():
+    engine = Stage(3, weights_of(tiny_model())).engine
+    request = Request(ids(3), greedy(2))
+    engine.add_request(request)
+    for _ in range(3):  # while it waits, while it runs, and when it has finished
+        with pytest.raises(ValueError, match="added before"):
+            engine.add_request(request)
+        if not request.finished:
+            engine.step()
+
+
+def test_an_engine_with_no_room_raises_and_does_not_spin():
+    with pytest.raises(RuntimeError, match="nothing can be scheduled"):
+        Stage(3, weights_of(tiny_model()), Sizes(max_num_seqs=0)).generate([ids(3)], [greedy()])
+
+
+@pytest.mark.parametrize("lesson", [2, 3])
+def test_ctrl_c_in_the_pools_bookkeeping_spoils_nothing(lesson, reference, monkeypatch):
+    stage = poisoned_stage(lesson, tiny_model(), block_size=4, num_blocks=4)
+    pool = stage.cache.pool
+
+    def interrupted_evict():
+        pool.free.popitem()
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(pool, "evict", interrupted_evict)
+        stage.generate([ids(6)], [greedy()])
+    assert_right(reference, stage.generate([ids(6)], [greedy()]))  # it needs every block
+
+
+@needs_triton
+def test_capturing_again_leaves_no_spoilt_block_in_the_prefix_cache(reference):
+    stage = poisoned_stage(10, tiny_model(), block_size=4, max_num_seqs=1)
+    graphed = stage.engine.runner.paged_model
+
+    def capture(run):
+        run()  # as a GPU's capture does
+        return stage.capture(run)
+
+    stage.generate([ids(6)], [greedy(1)])
+    graphed.capture_graphs([1], capture)
+    assert_right(reference, stage.generate([ids(6)], [greedy(3)]))
+    stage.engine.add_request(Request(ids(3), greedy()))
+    stage.engine.step()
+    with pytest.raises(RuntimeError, match="finish the running requests"):
+        graphed.capture_graphs([1], capture)
 
 
 def test_a_file_uses_only_earlier_files_and_what_is_given():

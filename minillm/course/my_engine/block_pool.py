@@ -8,7 +8,7 @@ from .request import Request
 
 
 def hash_block(parent: bytes, token_ids: list[int]) -> bytes:
-    """Name a full block. Its keys depend on all earlier tokens, so its name includes `parent`."""
+    """A full block's keys depend on all earlier tokens, so its hash includes its parent's."""
     return hashlib.sha256(parent + repr(token_ids).encode()).digest()
 
 
@@ -18,8 +18,12 @@ class BlockPool:
     def __init__(self, num_blocks: int, block_size: int) -> None:
         self.num_blocks = num_blocks
         self.block_size = block_size
-        self.free = OrderedDict.fromkeys(range(num_blocks))  # the least recently used first
-        self.ref_counts = [0] * num_blocks
+        self.reset()
+
+    def reset(self) -> None:
+        """Make every block free, and empty the prefix cache."""
+        self.free = OrderedDict.fromkeys(range(self.num_blocks))  # the least recently used first
+        self.ref_counts = [0] * self.num_blocks
         self.tables: dict[Request, list[int]] = {}  # each request's blocks, in order
         self.hashes: dict[Request, list[bytes]] = {}  # of its blocks that are full and computed
         self.block_of_hash: dict[bytes, int] = {}  # the prefix cache
@@ -32,8 +36,8 @@ class BlockPool:
         """Take the free block that has gone unused for longest, and forget what it held."""
         block, _ = self.free.popitem(last=False)
         if block in self.hash_of_block:
-            name = self.hash_of_block.pop(block)
-            del self.block_of_hash[name]
+            block_hash = self.hash_of_block.pop(block)
+            del self.block_of_hash[block_hash]
         return block
 
     def grow(self, request: Request, num_tokens: int) -> bool:
@@ -49,7 +53,7 @@ class BlockPool:
         return True
 
     def release(self, request: Request) -> None:
-        """Take back a request's blocks. The last goes first, as it is no use without the rest."""
+        """Take back a request's blocks. The last will be reused first: alone, it is no use."""
         for block in reversed(self.tables.pop(request)):
             self.ref_counts[block] -= 1
             if self.ref_counts[block] == 0:
@@ -58,7 +62,7 @@ class BlockPool:
         request.num_computed = 0
 
     def next_hash(self, request: Request, hashes: list[bytes]) -> bytes:
-        """The name of the request's block that follows those named in `hashes`."""
+        """The hash of the request's block that follows those in `hashes`."""
         start = len(hashes) * self.block_size
         parent = hashes[-1] if hashes else b""
         return hash_block(parent, request.token_ids[start : start + self.block_size])
@@ -68,29 +72,29 @@ class BlockPool:
         hashes = self.hashes[request]
         while len(hashes) < request.num_computed // self.block_size:
             block = self.tables[request][len(hashes)]
-            name = self.next_hash(request, hashes)
-            hashes.append(name)
-            if name not in self.block_of_hash:  # another request may have been quicker
-                self.block_of_hash[name] = block
-                self.hash_of_block[block] = name
+            block_hash = self.next_hash(request, hashes)
+            hashes.append(block_hash)
+            if block_hash not in self.block_of_hash:  # another request may have been quicker
+                self.block_of_hash[block_hash] = block
+                self.hash_of_block[block] = block_hash
 
     def find_prefix(self, request: Request) -> list[bytes]:
-        """The names of the cached blocks that a request begins with.
+        """The hashes of the cached blocks that a request begins with.
 
         Its last token is never among them, since sampling needs that token's logits.
         """
         hashes: list[bytes] = []
         while len(hashes) < (len(request.token_ids) - 1) // self.block_size:
-            name = self.next_hash(request, hashes)
-            if name not in self.block_of_hash:
+            block_hash = self.next_hash(request, hashes)
+            if block_hash not in self.block_of_hash:
                 break
-            hashes.append(name)
+            hashes.append(block_hash)
         return hashes
 
     def admit(self, request: Request) -> bool:
         """Give a request blocks for all its tokens, cached ones first. False if they do not fit."""
         hashes = self.find_prefix(request)
-        hits = [self.block_of_hash[name] for name in hashes]
+        hits = [self.block_of_hash[block_hash] for block_hash in hashes]
         num_shared = sum(self.ref_counts[block] > 0 for block in hits)  # these cost no free block
         if self.blocks_for(len(request.token_ids)) - num_shared > len(self.free):
             return False

@@ -67,11 +67,11 @@ class Engine:
     def schedule(self) -> list[Chunk]:
         return self.scheduler.schedule()
 
-    def update(self, chunk: Chunk, token_ids: list[int]) -> None:
+    def update(self, chunk: Chunk, sampled: list[int]) -> None:
         """Note that a chunk has been computed, and give its request the tokens sampled for it."""
         request = chunk.request
-        for token_id in token_ids:
-            if not request.finished:
+        for token_id in sampled:
+            if not request.finished:  # from lesson 05 on, the end may come among several
                 request.append(token_id, self.weights.eos_ids)
         request.num_computed = min(chunk.end, len(request.token_ids))
         self.scheduler.pool.publish(request)
@@ -81,21 +81,21 @@ class Engine:
     def step(self) -> list[Chunk]:
         """Returns the chunks that it computed."""
         chunks = self.schedule()
-        if chunks:
-            sampled = self.runner.run(chunks)
-            for chunk, token_ids in zip(chunks, sampled, strict=True):
-                self.update(chunk, token_ids)
+        if not chunks:
+            raise RuntimeError("nothing can be scheduled: there is no request, or no room for one")
+        for chunk, sampled in zip(chunks, self.runner.run(chunks), strict=True):
+            self.update(chunk, sampled)
         return chunks
 
     def generate(self, prompts: list[list[int]], params: list[SamplingParams]) -> list[Request]:
-        """Step until all these requests have finished. After an error, none stays behind."""
+        """Add these requests, and step until the engine is empty."""
         requests = [Request(prompt, own) for prompt, own in zip(prompts, params, strict=True)]
         try:
             for request in requests:
                 self.add_request(request)
             while self.has_unfinished_requests():
                 self.step()
-        finally:
-            for request in requests:
-                self.abort(request)
+        except BaseException:  # Ctrl-C too, which may come in the middle of the pool's bookkeeping
+            self.scheduler.reset()
+            raise
         return requests

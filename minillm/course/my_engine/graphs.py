@@ -1,12 +1,15 @@
 """CUDA graphs: a decode step's hundreds of launches, recorded once and replayed as one."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from .batch import Batch, PagedModel
+from .batch import Attention, Batch, PagedModel
+from .model import Model
+from .paged_cache import PagedCache
 
 Replay = Callable[[], Tensor]
 
@@ -42,7 +45,8 @@ def static_batch(size: int, most_blocks: int, device: torch.device) -> Batch:
 def copy_into(static: Batch, batch: Batch) -> None:
     """Fill a static batch with fewer decodes, and pad it with copies of the last.
 
-    A copy writes the same keys to the same slot, so it harms nothing. Stale padding would.
+    A copy writes the same keys to the same slot, so it harms nothing. Padding left over from
+    an earlier step would write to a block that may by now be another request's.
     """
     source = torch.arange(len(static.seq_lens)).clamp(max=len(batch.seq_lens) - 1)
     table_len = batch.block_tables.shape[1]
@@ -60,14 +64,19 @@ def copy_into(static: Batch, batch: Batch) -> None:
 class GraphedModel(PagedModel):
     """Its attention must read no tensor on the host."""
 
-    graphs: dict[int, tuple[Batch, Replay]]  # by the number of decodes
+    def __init__(self, model: Model, cache: PagedCache, attention: Attention) -> None:
+        own_ops = replace(model.ops)  # a copy, since a graph could not follow a later change
+        super().__init__(Model(model.weights, own_ops), cache, attention)
+        self.graphs: dict[int, tuple[Batch, Replay]] = {}  # by the number of decodes
 
     @torch.inference_mode()
     def capture_graphs(self, sizes: list[int], capture: Callable[..., Replay] = capture) -> None:
-        """Capturing writes to slot 0, so it must come before any request."""
+        """Capturing overwrites slot 0, so no request may hold a block, and none stays cached."""
         pool = self.cache.pool
+        if pool.tables:
+            raise RuntimeError("finish the running requests before capturing graphs")
+        pool.reset()
         most_blocks = min(pool.num_blocks, pool.blocks_for(self.model.config.max_positions))
-        self.graphs = {}
         for size in sizes:
             static = static_batch(size, most_blocks, self.model.device)
             self.graphs[size] = (static, capture(partial(super().forward, static)))

@@ -23,7 +23,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """Add a block's output x to the residual stream. Returns the sum's norm, and the sum."""
+    """Add x, the output of attention or the MLP, to the residual. Returns its norm, and it."""
     residual = x + residual
     return rms_norm(residual, weight, eps), residual
 
@@ -74,9 +74,9 @@ class Model:
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The query [tokens, heads, head_dim], and the key and value, with kv_heads heads."""
         config = self.config
-        heads = self.ops.linear(x, layer.qkv_proj).view(len(x), -1, config.head_dim)
+        qkv = self.ops.linear(x, layer.qkv_proj).view(len(x), -1, config.head_dim)
         counts = [config.num_heads, config.num_kv_heads, config.num_kv_heads]
-        query, key, value = heads.split(counts, dim=1)
+        query, key, value = qkv.split(counts, dim=1)
         if layer.q_norm is not None and layer.k_norm is not None:
             query = self.ops.rms_norm(query, layer.q_norm, config.norm_eps)
             key = self.ops.rms_norm(key, layer.k_norm, config.norm_eps)
@@ -91,6 +91,7 @@ class Model:
         cos = angles.cos()
         sin = angles.sin()
         x = self.weights.embeddings[token_ids]
+        # Each output is added to the residual by the next norm, so that one kernel can do both.
         residual = torch.zeros_like(x)
         for index, layer in enumerate(self.weights.layers):
             x, residual = self.ops.add_rms_norm(x, residual, layer.attention_norm, eps)

@@ -68,8 +68,10 @@ def next_logits(model: Model, requests: list[Request], caches: dict[Request, KVC
             outputs.append(caches[request].attend(layer, start, query[own], key[own], value[own]))
         return torch.cat(outputs)
 
-    inputs = torch.tensor([token_ids, positions], device=model.device)
-    hidden = model.forward(inputs[0], inputs[1], attend)
+    device = model.device
+    hidden = model.forward(
+        torch.tensor(token_ids, device=device), torch.tensor(positions, device=device), attend
+    )
     last_tokens = [own.stop - 1 for own in spans.values()]
     return model.logits(hidden)[last_tokens]
 

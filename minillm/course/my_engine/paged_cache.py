@@ -1,4 +1,7 @@
-"""Keys and values in blocks. A slot is one token's place: block * block_size + offset."""
+"""Keys and values in blocks. A layer's `pages` are the tensor that holds all its blocks.
+
+A slot is one token's place in them: block * block_size + offset.
+"""
 
 import torch
 from torch import Tensor
@@ -50,17 +53,19 @@ def next_logits(model: Model, cache: PagedCache, request: Request) -> Tensor:
     positions = range(request.num_computed, seq_len)
     slots = slot_mapping(table, positions, cache.pool.block_size)
     new_ids = request.token_ids[request.num_computed :]
-    inputs = torch.tensor([new_ids, list(positions), slots], device=model.device)
+    token_ids = torch.tensor(new_ids, device=model.device)
+    position_ids = torch.tensor(positions, device=model.device)
+    slot_ids = torch.tensor(slots, device=model.device)
     block_table = torch.tensor(table, device=model.device)
 
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        write_kv(cache.keys[layer], inputs[2], key)
-        write_kv(cache.values[layer], inputs[2], value)
+        write_kv(cache.keys[layer], slot_ids, key)
+        write_kv(cache.values[layer], slot_ids, value)
         keys = read_sequence(cache.keys[layer], block_table, seq_len)
         values = read_sequence(cache.values[layer], block_table, seq_len)
         return attend_one(query, keys, values)
 
-    hidden = model.forward(inputs[0], inputs[1], attend)
+    hidden = model.forward(token_ids, position_ids, attend)
     return model.logits(hidden)[-1:]
 
 
@@ -72,8 +77,8 @@ def generate(model: Model, cache: PagedCache, prompt: list[int], params: Samplin
     request.check(model.weights)
     if pool.blocks_for(request.max_len) > len(pool.free):
         raise ValueError(f"the pool has no room for {request.max_len} tokens")
-    pool.admit(request)
     try:
+        pool.admit(request)
         while not request.finished:
             pool.grow(request, len(request.token_ids))
             logits = next_logits(model, cache, request)
@@ -81,6 +86,8 @@ def generate(model: Model, cache: PagedCache, prompt: list[int], params: Samplin
             pool.publish(request)
             [token_id] = sample(logits, [params], [request.num_computed - 1])
             request.append(token_id, model.weights.eos_ids)
-    finally:
         pool.release(request)
+    except BaseException:  # Ctrl-C too, which may come in the middle of the pool's bookkeeping
+        pool.reset()
+        raise
     return request

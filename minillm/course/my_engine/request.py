@@ -32,7 +32,7 @@ class Request:
         """Add a sampled token, which may be the last."""
         self.token_ids.append(token_id)
         is_eos = token_id in eos_ids and not self.params.ignore_eos
-        self.finished = is_eos or len(self.token_ids) == self.max_len
+        self.finished = is_eos or len(self.token_ids) >= self.max_len
 
     def check(self, weights: Weights, known_params: Collection[str] = BASIC_PARAMS) -> None:
         """Raise ValueError for a request that the engine would get wrong."""
@@ -41,6 +41,11 @@ class Request:
             if field.name not in known_params and getattr(self.params, field.name) != field.default:
                 raise ValueError(f"this engine does not know the parameter {field.name}")
         if not 0 < self.prompt_len < self.max_len <= config.max_positions:
-            raise ValueError(f"give a prompt and max_tokens, within {config.max_positions} tokens")
-        if min(self.token_ids) < 0 or max(self.token_ids) >= config.vocab_size:
-            raise ValueError(f"token ids must be from 0 to {config.vocab_size - 1}")
+            raise ValueError(
+                f"give a prompt and a max_tokens of 1 or more, within {config.max_positions} tokens"
+            )
+        if self.params.prompt_logprobs:
+            raise ValueError("this engine gives no likeliest tokens, so prompt_logprobs must be 0")
+        are_integers = set(map(type, self.token_ids)) == {int}
+        if not are_integers or min(self.token_ids) < 0 or max(self.token_ids) >= config.vocab_size:
+            raise ValueError(f"token ids must be integers from 0 to {config.vocab_size - 1}")

@@ -1,6 +1,7 @@
 """Continuous batching (Orca: Yu et al., 2022) under a token budget (Sarathi: Agrawal et al., 2023).
 
-Each step closes the requests' gaps, oldest request first, until the budget is spent.
+Each step closes the requests' gaps, oldest request first, until the budget is spent. Computing a
+prompt is called prefill, and computing the one token that was just sampled is a decode.
 """
 
 from collections import deque
@@ -16,7 +17,7 @@ class Chunk(NamedTuple):
     request: Request
     start: int  # the position of the first
     token_ids: list[int]
-    num_sampled: int  # so many of the last of them have their logits sampled
+    num_sampled: int  # how many final tokens are sampled: 0 or 1, until lesson 05
 
     @property
     def end(self) -> int:
@@ -40,7 +41,15 @@ class Scheduler:
         self.running: list[Request] = []  # oldest first; these and no others hold blocks
         self.num_preemptions = 0
 
+    def reset(self) -> None:
+        """Drop every request, whatever state an interrupted step has left."""
+        self.waiting.clear()
+        self.running.clear()
+        self.pool.reset()
+
     def add(self, request: Request) -> None:
+        if request.finished or request in self.waiting or request in self.running:
+            raise ValueError("this request has been added before")
         if self.pool.blocks_for(request.max_len) > self.pool.num_blocks:
             raise ValueError(f"the pool has no room for {request.max_len} tokens")
         self.waiting.append(request)
@@ -54,7 +63,7 @@ class Scheduler:
             self.waiting.remove(request)
 
     def make_room(self, request: Request, num_tokens: int) -> bool:
-        """Preempt the newest until this request holds `num_tokens`. False if it has to go too."""
+        """Preempt the newest until this request has blocks for its tokens. False if it is next."""
         while not self.pool.grow(request, num_tokens):
             victim = self.running.pop()
             self.pool.release(victim)  # it keeps its tokens, and will compute them again
@@ -68,6 +77,7 @@ class Scheduler:
         """A chunk for each running request, oldest first, while the budget lasts."""
         chunks: list[Chunk] = []
         while budget > 0 and len(chunks) < len(self.running):
+            # Each has one chunk, so this is the next request. Preemption removes from the end.
             chunk = next_chunk(self.running[len(chunks)], budget)
             if self.make_room(chunk.request, chunk.end):
                 chunks.append(chunk)

@@ -3,9 +3,10 @@
 import asyncio
 import threading
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
+from typing import ClassVar
 
 from minillm.course.given import SamplingParams
 
@@ -15,20 +16,33 @@ from .request import Request
 Message = int | Exception | None  # a token, a failure, or the end
 
 
-@dataclass
 class Reader:
-    send: Callable[[Message], object]  # may be called from any thread
-    num_sent: int = 0
+    """The queue of one stream. It is made on an event loop, and filled from the engine's thread."""
+
+    def __init__(self) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.messages: asyncio.Queue[Message] = asyncio.Queue()
+        self.num_sent = 0
+
+    def send(self, message: Message) -> None:
+        with suppress(RuntimeError):  # its loop has closed, so nobody is waiting
+            self.loop.call_soon_threadsafe(self.messages.put_nowait, message)
 
 
 class Service:
     """Only its own thread touches the engine and `readers`. The others send it commands."""
 
+    of_engine: ClassVar[dict[Engine, "Service"]] = {}
+
     def __init__(self, engine: Engine) -> None:
+        if engine in Service.of_engine:  # two threads stepping one engine would corrupt it
+            Service.of_engine[engine].close()
+        Service.of_engine[engine] = self
         self.engine = engine
         self.readers: dict[Request, Reader] = {}
         self.commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self.is_open = True
+        self.is_open = True  # to new streams
+        self.has_stopped = False
         self.thread = threading.Thread(target=self.run, daemon=True)
         self.thread.start()
 
@@ -37,7 +51,7 @@ class Service:
         try:
             self.engine.add_request(request)
             self.readers[request] = reader
-        except ValueError as error:
+        except Exception as error:
             reader.send(error)
 
     def abort(self, request: Request) -> None:
@@ -61,7 +75,7 @@ class Service:
 
     def run(self) -> None:
         """Obey the commands between steps. With no request to step, sleep until one comes."""
-        while self.is_open:
+        while not self.has_stopped:
             try:
                 if self.readers and self.commands.empty():
                     for chunk in self.engine.step():
@@ -74,18 +88,14 @@ class Service:
 
     async def stream(self, prompt: list[int], params: SamplingParams) -> AsyncIterator[int]:
         """A request's tokens, as they are made. A reader that leaves early aborts it."""
-        if not self.is_open:
-            raise RuntimeError("the service is closed")
         request = Request(prompt, params)
-        messages: asyncio.Queue[Message] = asyncio.Queue()
-        loop = asyncio.get_running_loop()
-        reader = Reader(
-            send=lambda message: loop.call_soon_threadsafe(messages.put_nowait, message)
-        )
+        reader = Reader()
         self.commands.put(partial(self.add, request, reader))
         try:
+            if not self.is_open:  # asked only now, in case it closed just before the command
+                raise RuntimeError("the service is closed")
             while True:
-                message = await messages.get()
+                message = await reader.messages.get()
                 if message is None:
                     return
                 if isinstance(message, Exception):
@@ -98,8 +108,11 @@ class Service:
         """End the thread, and tell the readers that are left."""
 
         def stop() -> None:
-            self.is_open = False
+            self.has_stopped = True
             self.fail_all(RuntimeError("the service is closed"))
 
+        self.is_open = False
         self.commands.put(stop)
         self.thread.join()
+        if Service.of_engine.get(self.engine) is self:
+            del Service.of_engine[self.engine]

@@ -1,7 +1,8 @@
 """Speculative decoding (Leviathan et al., 2023; Chen et al., 2023): guess, then verify at once.
 
 The guesses, or drafts, join their request's chunk, and the model samples after each of them as
-usual. A wrong draft only wastes work, so the output is what it would have been without any.
+usual. A wrong draft only wastes work: greedy and seeded output stays the same, and other output
+keeps its distribution.
 """
 
 from collections.abc import Callable
@@ -54,7 +55,7 @@ class SpeculativeEngine(Engine):
             return chunk
         drafts = self.propose(request.token_ids, limit)
         if not self.scheduler.pool.grow(request, chunk.end + len(drafts)):
-            return chunk  # a guess is not worth a preemption
+            return chunk  # nobody is preempted to make room for a guess
         return Chunk(request, chunk.start, chunk.token_ids + drafts, num_sampled=1 + len(drafts))
 
     def schedule(self) -> list[Chunk]:
@@ -69,14 +70,15 @@ class SpeculativeEngine(Engine):
             chunks.append(longer)
         return chunks
 
-    def update(self, chunk: Chunk, token_ids: list[int]) -> None:
+    def update(self, chunk: Chunk, sampled: list[int]) -> None:
         """Roll back: rejected drafts do not count as computed, so their slots are written again."""
         if chunk.num_sampled > 1:
-            num_drafts = chunk.num_sampled - 1
-            token_ids = verify(chunk.token_ids[-num_drafts:], token_ids)
-            num_rejected = chunk.num_sampled - len(token_ids)
-            num_standing = len(chunk.token_ids) - num_rejected
-            chunk = chunk._replace(token_ids=chunk.token_ids[:num_standing])
-            self.num_drafted += num_drafts
-            self.num_accepted += num_drafts - num_rejected
-        super().update(chunk, token_ids)
+            first_draft = len(chunk.token_ids) - chunk.num_sampled + 1
+            drafts = chunk.token_ids[first_draft:]
+            sampled = verify(drafts, sampled)
+            accepted = sampled[:-1]  # the last is the model's own
+            standing = chunk.token_ids[:first_draft] + accepted
+            chunk = Chunk(chunk.request, chunk.start, standing, num_sampled=len(sampled))
+            self.num_drafted += len(drafts)
+            self.num_accepted += len(accepted)
+        super().update(chunk, sampled)
