@@ -145,9 +145,8 @@ class Engine(Generic[Runner]):
             self._audit.roll_back(request)
         sample = self.requests[request.request_id][request.index]
         self._report(sample, sample.add(result))
-        if (
-            not result.is_finite
-        ):  # a NaN spreads to the other tokens of its chunk, even earlier ones
+        if not result.is_finite:
+            # A NaN spreads to the other tokens of its chunk, even to earlier ones.
             self.pool.unpublish(request, start=0)
 
     def _report(self, sample: Completion, output: StepOutput | None) -> None:

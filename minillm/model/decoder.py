@@ -20,9 +20,8 @@ class Layer:
         name = f"model.layers.{index}"
         hidden = config.hidden_size
         mlp_norm = "post_attention_layernorm"
-        if (
-            config.family.output_norms
-        ):  # Gemma uses the usual name for the norm of attention's output
+        if config.family.output_norms:
+            # Gemma uses the usual name for the norm of attention's output.
             mlp_norm = "pre_feedforward_layernorm"
 
         self.layer_type = config.layer_types[index]
