@@ -111,7 +111,8 @@ def load(checkpoint: Checkpoint, target: ModelConfig, settings: Settings) -> Dec
 
 
 def measure_gpu(models: list[Decoder], settings: Settings) -> Memory:
-    if not settings.graphs:  # then a user's op expects to see real tokens only
+    if not settings.graphs:
+        # A rehearsal runs on made-up tokens, which a user's op expects only in a capture.
         with_own_ops = replace(settings.options, ops=None, attention_backend="auto")
         settings = replace(settings, options=with_own_ops)
     meter = memory.PeakMeter(settings.device)
@@ -155,8 +156,9 @@ def make_runner(
     decode_limits = {1: limits.max_num_seqs}
     most_logits = limits.max_num_seqs
     if speculation:
-        most_drafting = min(speculation.disable_by_batch_size, limits.max_num_seqs)
+        most_drafting = speculation.most_drafting(limits.max_num_seqs)
         decode_limits.setdefault(1 + speculation.num_speculative_tokens, most_drafting)
+        # Each draft has logits. Even with none, a draft model's graphs need two for a sequence.
         most_logits += most_drafting * max(speculation.num_speculative_tokens, 1)
 
     state = RequestRows(limits, vocab_size, settings.device)

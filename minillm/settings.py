@@ -175,7 +175,8 @@ def choose_packing(options: Options, device: torch.device, dtype: torch.dtype) -
         return Choice(True, "a decode is bound by reading the weights")
     why = "; ".join(f"not {layout.name}: {packing.why_unusable(layout)}" for layout in lacking)
     warn_once(f"Products are slower with this build of PyTorch. Weights are {why}")
-    return Choice(len(lacking) == 1, why)
+    has_the_other_layout = len(lacking) == 1
+    return Choice(has_the_other_layout, why)
 
 
 def choose_running_ahead(options: Options, device: torch.device) -> Choice:

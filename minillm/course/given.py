@@ -16,7 +16,7 @@ from minillm.model.weights import RandomWeights
 from minillm.model.weights import Weights as StoredWeights
 from minillm.ops.attention.interface import without_cudnn
 from minillm.ops.matrix import DenseMatrix, Matrix
-from minillm.ops.noise import gumbel, random_bits
+from minillm.ops.noise import as_int64, gumbel, random_bits
 from minillm.ops.packing import pack
 from minillm.sampling_params import SamplingParams
 from minillm.text.tokenizer import Tokenizer, has_tokenizer
@@ -64,8 +64,7 @@ def linear(x: Tensor, weight: Matrix) -> Tensor:
 
 def seeded_noise(seed: int, position: int, vocab_size: int, device: torch.device) -> Tensor:
     """Gumbel noise [vocab_size] that depends on nothing but the seed and the position."""
-    signed_seed = (seed + 2**63) % 2**64 - 2**63
-    seeds = torch.tensor([signed_seed], device=device)
+    seeds = torch.tensor([as_int64(seed)], device=device)
     positions = torch.tensor([position], dtype=torch.int32, device=device)
     return gumbel(random_bits(seeds, positions, vocab_size))[0]
 

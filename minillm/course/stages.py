@@ -53,7 +53,7 @@ class Stage:
         return import_module(f"{self.package}.{name}")
 
     def make_ops(self, weights: Weights) -> Any:
-        """Lesson 06's matrix product is left out, since it is slower than cuBLAS."""
+        """Lesson 06's matrix product is left out: its one tile size is not tuned for any shape."""
         ops = self.part("model").Ops()
         if self.lesson >= 6:
             ops.silu_and_mul = self.part("kernels").silu_and_mul

@@ -8,6 +8,11 @@ import torch
 from torch import Tensor
 
 
+def as_int64(seed: int) -> int:
+    """The low 64 bits of any seed, as the signed number that a tensor can hold."""
+    return (seed + 2**63) % 2**64 - 2**63
+
+
 def mix(x: Tensor) -> Tensor:
     """Scramble int32s. The shifts and multipliers are those of Chris Wellons's `lowbias32`."""
     # PyTorch has no uint32 arithmetic, so each shift masks off the sign bits that it drags in.

@@ -78,7 +78,7 @@ def rehearse(
     """The bytes that a runner and its drafter take at their peak. None if the card has too few."""
 
     def run() -> int:
-        runner, _drafter = make_runner()
+        runner, _drafter = make_runner()  # the name keeps the drafter's memory in the count
         # The graphs keep their memory, but the step runs eagerly, which needs more beside it.
         Runner(Graphs(runner.step, runner.graphs.decode_limits)).launch(largest_plan(limits), None)
         return meter.peak_bytes()

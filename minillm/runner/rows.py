@@ -9,6 +9,7 @@ from torch import Tensor
 
 from minillm.engine import Limits, Plan, Request
 from minillm.ops import Ops
+from minillm.ops.noise import as_int64
 from minillm.runner.transfer import upload
 
 
@@ -125,13 +126,12 @@ class RequestRows:
 
 
 def num_columns(needed: float) -> int:
-    """Triton compiles a kernel anew for a stride that is no multiple of 16."""
+    """Round up to a multiple of 16. Triton would compile a kernel again for another stride."""
     return 16 * math.ceil(needed / 16)
 
 
 def int_settings(request: Request) -> tuple[int, ...]:
-    signed_seed = (request.seed + 2**63) % 2**64 - 2**63
-    return request.row, request.prompt_len, len(request.token_ids), signed_seed
+    return request.row, request.prompt_len, len(request.token_ids), as_int64(request.seed)
 
 
 def float_settings(request: Request, vocab_size: int) -> tuple[float, ...]:

@@ -27,6 +27,10 @@ class SpeculativeConfig:
     prompt_lookup_min: int = 2
     disable_by_batch_size: int = 8
 
+    def most_drafting(self, max_num_seqs: int) -> int:
+        """The most sequences that have drafts in one step."""
+        return min(self.disable_by_batch_size, max_num_seqs)
+
     @classmethod
     def parse(cls, given: Mapping[str, Any] | None, proposer: object) -> SpeculativeConfig:
         if not isinstance(proposer, Proposer | None):

@@ -78,7 +78,7 @@ def make_drafter(
         lookup = PromptLookup(config.prompt_lookup_max, config.prompt_lookup_min)
         return Drafter(lookup, config, vocab_size)
     # After a round that accepted every guess, the draft model has two tokens to compute.
-    most_seqs = min(config.disable_by_batch_size, limits.max_num_seqs)
+    most_seqs = config.most_drafting(limits.max_num_seqs)
     graphs = Graphs(make_draft_step(DraftStep), decode_limits={1: most_seqs, 2: most_seqs})
     if with_graphs:
         graphs.capture(decode_shapes(graphs.decode_limits))
