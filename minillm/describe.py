@@ -123,7 +123,7 @@ def product_for(num_tokens: int, matrix: Matrix, settings: Settings, gated: bool
         return choose_product(num_tokens, matrix.shape, settings.dtype, card, gated=gated)
     from minillm.quantization.products import product_for as quantized_product_for
 
-    return quantized_product_for(num_tokens, matrix, settings.dtype, card, gated)
+    return quantized_product_for(num_tokens, matrix, settings.dtype, card)
 
 
 def describe_experts(experts: ExpertsConfig | None) -> str:

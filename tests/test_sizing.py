@@ -112,8 +112,16 @@ def test_a_rehearsal_calls_no_op_of_the_users(monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("shape", "free_gib"), [("qwen3-0.6b", 4), ("llama-3.2-1b", 5.5)])
-def test_default_options_run_on_a_small_card(shape, free_gib, tmp_path):
+@pytest.mark.parametrize(
+    ("shape", "quantization", "free_gib"),
+    [
+        ("qwen3-0.6b", None, 4),
+        ("llama-3.2-1b", None, 5.5),
+        ("llama-3.1-8b", "int4", 8),
+        ("llama-3.1-8b-w4a16", None, 8),
+    ],
+)
+def test_default_options_run_on_a_small_card(shape, quantization, free_gib, tmp_path):
     gc.collect()
     torch.cuda.empty_cache()
     spare = torch.cuda.mem_get_info()[0] - int(free_gib * GIB)
@@ -121,9 +129,8 @@ def test_default_options_run_on_a_small_card(shape, free_gib, tmp_path):
         pytest.skip(f"needs {free_gib} GiB free")
     rest_of_the_card = torch.empty(spare, dtype=torch.uint8, device="cuda")
     try:
-        with LLM(
-            write_shape(shape, tmp_path), load_format="dummy", skip_tokenizer_init=True
-        ) as llm:
+        options = {"load_format": "dummy", "skip_tokenizer_init": True}
+        with LLM(write_shape(shape, tmp_path), quantization=quantization, **options) as llm:
             print(llm.describe())
             params = greedy(32, logprobs=5, prompt_logprobs=1)
             results = generate(llm, [ids(700, seed) for seed in range(64)], params)

@@ -15,6 +15,10 @@ class Card(NamedTuple):
     def has_fp8(self) -> bool:
         return self.capability >= (8, 9)
 
+    @property
+    def has_tma(self) -> bool:
+        return self.capability >= (9, 0)
+
 
 @cache
 def card_of(device: torch.device) -> Card:

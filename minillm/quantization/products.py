@@ -41,9 +41,7 @@ def with_quantized_products(ops: Ops, fixed_order: bool) -> Ops:
     return replace(ops, linear=linear, norm_linear=norm_linear)
 
 
-def product_for(
-    num_tokens: int, matrix: Matrix, dtype: torch.dtype, card: Card, gated: bool
-) -> str:
+def product_for(num_tokens: int, matrix: Matrix, dtype: torch.dtype, card: Card) -> str:
     """Its name, for `LLM.describe`."""
     assert isinstance(matrix, QuantizedMatrix)
-    return kernels.choose_product(num_tokens, matrix.weight, dtype, card, gated=gated)
+    return kernels.choose_product(num_tokens, matrix.weight, dtype, card)

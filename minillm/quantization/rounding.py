@@ -15,10 +15,15 @@ LEAST_SCALE = 1e-30  # a group of zeros must not be divided by zero
 INT4_GROUP_SIZES = (128, 64, 32)
 
 
+def scales_for(ranges: Tensor, num_steps: float) -> Tensor:
+    # A GPU divides by a Python number through its reciprocal, so it would round unlike a CPU.
+    return (ranges / ranges.new_full((), num_steps)).clamp(min=LEAST_SCALE)
+
+
 def round_to_fp8(weight: Tensor) -> QuantizedWeight:
     """One scale for each output, which puts its largest weight at FP8's largest number."""
     weight = weight.float()
-    scales = (weight.abs().amax(dim=1, keepdim=True) / FP8_MAX).clamp(min=LEAST_SCALE)
+    scales = scales_for(weight.abs().amax(dim=1, keepdim=True), FP8_MAX)
     values = (weight / scales).clamp(-FP8_MAX, FP8_MAX).to(FP8)  # beyond it, a cast may give NaN
     num_inputs = weight.shape[1]
     return QuantizedWeight(values, scales, None, 8, num_inputs, num_inputs)
@@ -27,7 +32,7 @@ def round_to_fp8(weight: Tensor) -> QuantizedWeight:
 def round_to_int8(weight: Tensor) -> QuantizedWeight:
     """One scale for each output, and the code 128 for zero."""
     weight = weight.float()
-    scales = (weight.abs().amax(dim=1, keepdim=True) / 127).clamp(min=LEAST_SCALE)
+    scales = scales_for(weight.abs().amax(dim=1, keepdim=True), 127)
     codes = ((weight / scales).round() + 128).to(torch.uint8)
     num_inputs = weight.shape[1]
     return QuantizedWeight(pack_codes(codes, 8), scales, None, 8, num_inputs, num_inputs)
@@ -43,7 +48,7 @@ def round_to_int4(weight: Tensor) -> QuantizedWeight:
     # The range includes 0, so that the zero is one of the codes.
     least = groups.amin(dim=2, keepdim=True).clamp(max=0)
     greatest = groups.amax(dim=2, keepdim=True).clamp(min=0)
-    scales = ((greatest - least) / 15).clamp(min=LEAST_SCALE)  # [outputs, groups, 1]
+    scales = scales_for(greatest - least, 15)  # [outputs, groups, 1]
     zeros = (-least / scales).round()
     codes = ((groups / scales).round() + zeros).clamp(0, 15).to(torch.uint8)
     words = pack_codes(codes.flatten(1)[:, :num_inputs], 4)

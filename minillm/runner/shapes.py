@@ -16,7 +16,8 @@ PREFILL_TOKENS = (64, 128, 256, 384, 512, 768, 1024)  # a short prefill is bound
 LONG_PREFILL_TOKENS = (1536, 2048, 3072, 4096)  # in a small model, so are these
 # A layer with fewer multiplications than this is computed sooner than its kernels are launched.
 LAUNCH_BOUND_PRODUCTS = 10**11
-QUANTIZED_TILE_TOKENS = (16, 32, 64, 128, 512)  # each may get another product for such weights
+# Quantised weights may get another kernel at each of these lengths, so the warm-up runs them all.
+QUANTIZED_TILE_TOKENS = (16, 32, *PREFILL_TOKENS)
 PREFILL_SEQS = (32, 256)  # logits are computed for each, so a nearly idle engine has its own set
 PREFILL_CONTEXT = 16_384  # a prefill's graph cannot split a decode's keys, which longer ones need
 SHARED_PREFIX_SEQS = 8  # fewer decodes than this find a prefix that they share in the L2 cache

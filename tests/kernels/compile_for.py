@@ -5,6 +5,7 @@ So what is compiled has the tile sizes and specialisations that the card would g
 """
 
 import json
+import re
 import sys
 import warnings
 from types import SimpleNamespace
@@ -28,10 +29,12 @@ from minillm_kernels.quantized import linear as quantized_linear
 from minillm_kernels.quantized import matmul as quantized_matmul
 from minillm_kernels.quantized.fp8_tokens import round_tokens
 from minillm_kernels.quantized.layout import QuantizedWeight, pack_codes
+from minillm_kernels.quantized.tiles import weight_only_tiles
 from minillm_kernels.sampling import find_cutoffs, sample
 from minillm_kernels.tokens import commit, read_tokens
 from minillm_kernels.widen import widen
 
+PENDING_PRODUCTS = r"wgmma.wait_group.sync.aligned [1-9]"
 CARDS = {
     75: Card((7, 5), 40, 64 * 1024),  # T4
     80: Card((8, 0), 108, 163 * 1024),  # A100
@@ -149,13 +152,14 @@ def launch_quantized_products(card, half):
     quantized_linear.dequantize(int4, half)
     for num_tokens in (16, 32, 64, 128):
         for dtype in (half, torch.float32):
-            tiles = quantized_matmul.choose_tiles(num_tokens, card, dtype, fixed_order=False)
+            tiles = weight_only_tiles(num_tokens, int4, card, dtype, fixed_order=False)
             quantized_matmul.matmul_in_splits(x.to(dtype), int4, None, "silu_and_mul", tiles, 2)
     for weight in fp8s:
         for num_tokens in (64, 8192):
             many = torch.zeros(num_tokens, 576, dtype=half)
             tokens, _ = round_tokens(many, residual=many, norm_weight=x[0], eps=1e-6)
             fp8_matmul.fp8_matmul(tokens, weight, x[0], gate="silu_and_mul")
+        fp8_matmul.fp8_matmul(tokens, weight, None)  # with no gate, twice as much is stored
 
 
 def launch_sampler(half):
@@ -200,6 +204,7 @@ def main(architecture):
                 "shared_bytes": kernel.metadata.shared,
                 "fp_fusion": options.get("enable_fp_fusion"),
                 "positional_arguments": len(args),
+                "leaves_products_running": bool(re.search(PENDING_PRODUCTS, kernel.asm["ptx"])),
             }
         )
 

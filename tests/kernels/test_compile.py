@@ -43,6 +43,8 @@ def test_every_kernel_compiles_cleanly_and_fits_in_shared_memory(architecture):
         assert launch["fp_fusion"] is True, launch
         # Two ints that are passed by position can be swapped, and still compile.
         assert launch["positional_arguments"] == 0, launch
+        if launch["name"] == "quantized_matmul_kernel":
+            assert not launch["leaves_products_running"], "see `wait_for_product`"
 
 
 def test_the_kernels_import_nothing_from_the_engine():

@@ -9,12 +9,14 @@ from minillm_kernels.quantized.layout import QuantizedWeight, pack_codes
 FORMS = {
     "fp8": (None, None, False),
     "fp8 blocks": (None, 128, False),
+    "fp8 g256": (None, 256, False),
     "int8": (8, None, False),
     "int8 g32 zeros": (8, 32, True),
     "int8 g128": (8, 128, False),
     "int4 zeros": (4, None, True),
     "int4 g32": (4, 32, False),
     "int4 g64 zeros": (4, 64, True),
+    "int4 g96 zeros": (4, 96, True),
     "int4 g128": (4, 128, False),
     "int4 g256 zeros": (4, 256, True),
 }

@@ -9,7 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from minillm.course import Reference, tiny_model
 from minillm.model.config import read_config
-from minillm.quantization.matrices import QuantizedMatrix
+from minillm.quantization.matrices import QuantizedMatrix, dequantize
+from minillm.quantization.rounding import round_to_fp8
 from tests.model.test_loading import edit_config, edit_weights
 from tests.model.tiny_families import tiny
 from tests.quantization.checkpoints.originals import PROMPT, original_weight
@@ -75,10 +76,28 @@ def test_the_logits(name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_logits_with_the_default_products(name):
-    """These may round their inputs, to bfloat16 or to FP8."""
-    llm = load(CHECKPOINTS / name, ops=None, device="auto", dtype="auto")
+    """These may round their inputs to bfloat16. Unpadded, the prompt is too short for FP8's."""
+    eager = {"enforce_eager": True} if "fp8" in name else {}
+    llm = load(CHECKPOINTS / name, ops=None, device="auto", dtype="auto", **eager)
     expected = expected_logits(CHECKPOINTS / name)
     assert (logits_of(llm) - expected).norm() < 0.05 * expected.norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [name for name in NAMES if "fp8" in name])
+def test_a_step_that_a_graph_pads_has_the_logits_of_tokens_rounded_to_fp8(name):
+    def rounding_linear(x, weight, bias):
+        is_lm_head = len(weight) == read_config(CHECKPOINTS / name).vocab_size
+        rounded = x if is_lm_head else dequantize(round_to_fp8(x)).to(x.dtype)
+        return torch.nn.functional.linear(rounded, weight, bias)
+
+    options = {"device": "cuda", "dtype": "float16"}
+    definition = load(
+        CHECKPOINTS / name, ops={"linear": rounding_linear}, enforce_eager=True, **options
+    )
+    expected = logits_of(definition)[1:]  # a single token is not padded
+    actual = logits_of(load(CHECKPOINTS / name, ops=None, **options))[1:]
+    assert (actual - expected).norm() < 0.05 * expected.norm()
 
 
 @pytest.mark.parametrize("name", NAMES)

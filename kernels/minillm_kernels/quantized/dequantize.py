@@ -52,6 +52,7 @@ def dequantize_kernel(
 def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
     out = torch.empty(weight.shape, dtype=dtype, device=weight.data.device)
     dequantize_kernel[(len(out), cdiv(count_strips(weight), BLOCK_STRIPS))](
+        data_ptr=weight.data,
         out_ptr=out,
         BLOCK_STRIPS=BLOCK_STRIPS,
         enable_fp_fusion=FP_FUSION,

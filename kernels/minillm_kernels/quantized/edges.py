@@ -1,4 +1,4 @@
-"""What the kernels fold in around a product: the add and the norm before, the bias and gate after.
+"""What the kernels fold in around a product: the residual add before, the bias and gate after.
 
 With a gate, the first half of a tile's weight vectors are gate vectors, and the second half are
 the matching "up" vectors, as in `minillm_kernels.matmul`.
@@ -8,7 +8,6 @@ import triton
 import triton.language as tl
 
 from minillm_kernels.activations import apply_gate
-from minillm_kernels.norms import scale_by_weight
 
 
 @triton.jit
@@ -20,19 +19,6 @@ def load_inputs(x_ptr, residual_ptr, token, inputs, INPUTS: tl.constexpr):
         residual = tl.load(residual_ptr + offsets, mask=inputs < INPUTS, other=0.0)
         x = (x.to(tl.float32) + residual.to(tl.float32)).to(x.dtype)
     return x
-
-
-@triton.jit
-def inverse_rms(x, eps, INPUTS: tl.constexpr):
-    x = x.to(tl.float32)
-    return tl.rsqrt(tl.sum(x * x) / INPUTS + eps)
-
-
-@triton.jit
-def normalise(x, factor, norm_weight_ptr, inputs, INPUTS: tl.constexpr, GEMMA: tl.constexpr):
-    """`factor` is the token's `inverse_rms`."""
-    norm_weight = tl.load(norm_weight_ptr + inputs, mask=inputs < INPUTS, other=0.0)
-    return scale_by_weight(x.to(tl.float32) * factor, norm_weight, GEMMA=GEMMA)
 
 
 @triton.jit

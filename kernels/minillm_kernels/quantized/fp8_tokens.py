@@ -12,15 +12,18 @@ import triton.language as tl
 from torch import Tensor
 
 from minillm_kernels.fp8 import FP8_MAX, store_scaled
-from minillm_kernels.launch import FP_FUSION, next_power_of_2
+from minillm_kernels.launch import FP_FUSION, cdiv, next_power_of_2
+from minillm_kernels.norms import scale_by_weight
 from minillm_kernels.pdl import has_pdl, wait_for_inputs
-from minillm_kernels.quantized.edges import inverse_rms, load_inputs, normalise
+from minillm_kernels.quantized.edges import load_inputs
 
 LEAST_SCALE = tl.constexpr(1e-30)  # A token of zeros must not be divided by zero.
+# A tensor descriptor loads a tile that hangs over the edge slowly, so whole tiles are allocated.
+PADDED_TO = 128
 
 
 class Fp8Tokens(NamedTuple):
-    values: Tensor  # [tokens, inputs]
+    values: Tensor  # [tokens, inputs], and then padding that may hold anything
     scales: Tensor  # [tokens, 1], float32
     dtype: torch.dtype  # What they were rounded from, and so what a product returns.
 
@@ -48,7 +51,10 @@ def round_tokens_kernel(
     if residual_ptr is not None:
         tl.store(residual_out_ptr + token * INPUTS + inputs, x, mask=inputs < INPUTS)
     if norm_weight_ptr is not None:
-        x = normalise(x, inverse_rms(x, eps, INPUTS), norm_weight_ptr, inputs, INPUTS, GEMMA)
+        norm_weight = tl.load(norm_weight_ptr + inputs, mask=inputs < INPUTS, other=0.0)
+        x_float = x.to(tl.float32)
+        normed = x_float * tl.rsqrt(tl.sum(x_float * x_float) / INPUTS + eps)
+        x = scale_by_weight(normed, norm_weight, GEMMA=GEMMA)
     scale = tl.maximum(tl.max(tl.abs(x.to(tl.float32))) / FP8_MAX, LEAST_SCALE)
     tl.store(scales_ptr + token, scale)
     store_scaled(values_ptr + token * INPUTS + inputs, x, scale, mask=inputs < INPUTS)
@@ -64,7 +70,9 @@ def round_tokens(
 ) -> tuple[Fp8Tokens, Tensor]:
     """Returns norm(x + residual) in FP8, and x + residual."""
     num_tokens, num_inputs = x.shape
-    values = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
+    values = x.new_empty(
+        cdiv(num_tokens, PADDED_TO) * PADDED_TO, num_inputs, dtype=torch.float8_e4m3fn
+    )
     scales = x.new_empty(num_tokens, 1, dtype=torch.float32)
     residual_out = None if residual is None else x.new_empty(x.shape)
     block_k = next_power_of_2(num_inputs)

@@ -6,7 +6,6 @@ stay as they are. With many it goes to arithmetic, which only FP8 makes faster:
     "matvec"       1 token         matvec.py, with the norm and the gate folded in
     "weight-only"  few             matmul.py, with the gate folded in
     "fp8"          many, FP8       fp8_matmul.py, with the gate folded in
-    "scaled_mm"    many, FP8       PyTorch's own, if there is no gate
     "dequantised"  very many       dequantize.py, and then a 16-bit product
 """
 
@@ -20,16 +19,16 @@ from minillm_kernels import linear as dense
 from minillm_kernels.card import Card, card_of
 from minillm_kernels.norms import add_rms_norm, rms_norm
 from minillm_kernels.quantized.dequantize import dequantize
-from minillm_kernels.quantized.fp8_matmul import fp8_matmul, scaled_mm
+from minillm_kernels.quantized.fp8_matmul import fp8_matmul
 from minillm_kernels.quantized.fp8_tokens import round_tokens
 from minillm_kernels.quantized.layout import QuantizedWeight
 from minillm_kernels.quantized.matmul import matmul
 from minillm_kernels.quantized.matvec import matvec
 from minillm_kernels.shapes import check_norm, check_residual
 
-Product = Literal["matvec", "weight-only", "fp8", "scaled_mm", "dequantised"]
+Product = Literal["matvec", "weight-only", "fp8", "dequantised"]
 
-FP8_MIN_TOKENS = 33
+FP8_MIN_TOKENS = 17
 DEQUANTISED_MIN_TOKENS = 513
 
 
@@ -39,23 +38,19 @@ def choose_product(
     dtype: torch.dtype,
     card: Card,
     *,
-    gated: bool = False,
     fixed_order: bool = False,  # Whether a token's result must not depend on the other tokens.
 ) -> Product:
     """The fastest product that can take this weight on this card."""
-    num_vectors, num_inputs = weight.shape
     if num_tokens == 0:
         return "dequantised"  # There is nothing to compute, and PyTorch knows what shape that has.
     if fixed_order:
         return "weight-only"
-    if num_tokens == 1 and num_inputs <= dense.MATVEC_MAX_INPUTS:
+    if num_tokens == 1 and weight.num_inputs <= dense.MATVEC_MAX_INPUTS:
         return "matvec"
     # float32 is for checking results, so its activations are not rounded.
     has_fp8_product = weight.is_fp8 and card.has_fp8 and dtype.itemsize == 2
-    if has_fp8_product and num_tokens >= FP8_MIN_TOKENS and num_inputs % 16 == 0:
-        # PyTorch's has other limits on other cards, types and scales.
-        is_usual = card.capability[0] == 9 and dtype == torch.bfloat16 and num_vectors % 16 == 0
-        return "scaled_mm" if is_usual and weight.group_size >= num_inputs and not gated else "fp8"
+    if has_fp8_product and num_tokens >= FP8_MIN_TOKENS:
+        return "fp8"
     return "dequantised" if num_tokens >= DEQUANTISED_MIN_TOKENS else "weight-only"
 
 
@@ -82,7 +77,7 @@ def linear(
     if product == "dequantised":
         return dense.linear(x, dequantize(weight, x.dtype), bias)
     tokens, _ = round_tokens(x)
-    return fp8_matmul(tokens, weight, bias) if product == "fp8" else scaled_mm(tokens, weight, bias)
+    return fp8_matmul(tokens, weight, bias)
 
 
 def norm_linear(
@@ -107,10 +102,7 @@ def norm_linear(
     if residual is not None:
         check_residual(x, residual, None)
         residual = residual.contiguous()
-    card = card_of(x.device)
-    product = choose_product(
-        len(x), weight, x.dtype, card, gated=gate is not None, fixed_order=fixed_order
-    )
+    product = choose_product(len(x), weight, x.dtype, card_of(x.device), fixed_order=fixed_order)
     if product == "dequantised":
         parts: dict[str, Any] = {"norm": norm, "add_norm": add_norm, "gemma": gemma, **gates}
         wide = dequantize(weight, x.dtype)
@@ -128,6 +120,4 @@ def norm_linear(
     if product == "matvec":
         return matvec(x, weight, bias, gate=gate, gemma=gemma, **folded)
     tokens, residual = round_tokens(x, gemma=gemma, **folded)
-    if product == "fp8":
-        return fp8_matmul(tokens, weight, bias, gate=gate), residual
-    return scaled_mm(tokens, weight, bias), residual
+    return fp8_matmul(tokens, weight, bias, gate=gate), residual

@@ -2,6 +2,9 @@
 
 The codes are unpacked in registers, so the only bytes that cross from memory are the packed ones.
 With 4 bits there are then just a few instructions' time for each weight, and they all count.
+So the norm's factor, which is the same all along a sum, is applied once to the finished sum:
+
+    y = (weights . (x * norm_weight)) / rms(x)
 """
 
 import triton
@@ -10,13 +13,7 @@ from torch import Tensor
 
 from minillm_kernels.launch import FP_FUSION, cdiv, next_power_of_2
 from minillm_kernels.pdl import has_pdl, wait_for_inputs
-from minillm_kernels.quantized.edges import (
-    inverse_rms,
-    load_inputs,
-    normalise,
-    store_outputs,
-    vectors_of,
-)
+from minillm_kernels.quantized.edges import load_inputs, store_outputs, vectors_of
 from minillm_kernels.quantized.layout import QuantizedWeight
 from minillm_kernels.quantized.reading import (
     count_strips,
@@ -71,7 +68,8 @@ def quantized_matvec_kernel(
     """Grid: (blocks of outputs * tokens)."""
     BLOCK_OUT: tl.constexpr = BLOCK_N if GATE is None else BLOCK_N // 2
     STRIP: tl.constexpr = PLANES * WIDTH
-    ONE_GROUP_A_STRIP: tl.constexpr = GROUP_SIZE >= INPUTS or GROUP_SIZE % STRIP == 0
+    ONE_GROUP: tl.constexpr = GROUP_SIZE >= INPUTS
+    ONE_GROUP_A_STRIP: tl.constexpr = ONE_GROUP or GROUP_SIZE % STRIP == 0
     # Tokens go to neighbouring programs, so all but one find the weights in the L2 cache.
     num_tokens = tl.num_programs(0) // tl.cdiv(OUTPUTS, BLOCK_OUT)
     token = tl.program_id(0) % num_tokens
@@ -81,7 +79,8 @@ def quantized_matvec_kernel(
     strip_starts = (tl.arange(0, BLOCK_STRIPS) * STRIP)[None, :, None]
 
     # Weights never change, so they can load while the previous kernel is still running.
-    words = load_words(data_ptr, vectors, places, INPUTS, PLANES, WIDTH)
+    # Each word is used once, and so should not push x out of the cache.
+    words = load_words(data_ptr, vectors, places, INPUTS, PLANES, WIDTH, EVICTION="evict_first")
     words = words.reshape(BLOCK_N, BLOCK_STRIPS, WIDTH)
     vectors = vectors[:, :, None]
     scales, zeros = load_group(
@@ -89,35 +88,38 @@ def quantized_matvec_kernel(
     )
     wait_for_inputs(USE_PDL=USE_PDL)
 
-    if norm_weight_ptr is not None:
-        all_inputs = tl.arange(0, BLOCK_STRIPS * STRIP)
-        whole_x = load_inputs(x_ptr, residual_ptr, token, all_inputs, INPUTS)
-        factor = inverse_rms(whole_x, eps, INPUTS)
-        if residual_ptr is not None:
-            # Every program has this sum, and one is enough to store it.
-            is_stored = all_inputs < tl.where(block == 0, INPUTS, 0)
-            tl.store(residual_out_ptr + token * INPUTS + all_inputs, whole_x, mask=is_stored)
-
+    squares = tl.zeros([1, BLOCK_STRIPS * WIDTH], tl.float32)
     acc = tl.zeros([BLOCK_N, BLOCK_STRIPS, WIDTH // RUN], tl.float32)
     for plane in tl.static_range(PLANES):
         inputs = plane_indices(plane, PLANES, WIDTH, BLOCK_STRIPS * WIDTH)
-        x = load_inputs(x_ptr, residual_ptr, token, inputs, INPUTS)
+        x = load_inputs(x_ptr, residual_ptr, token, inputs, INPUTS).to(tl.float32)
         if norm_weight_ptr is not None:
-            x = normalise(x, factor, norm_weight_ptr, inputs, INPUTS, GEMMA)
+            squares += x * x
+            norm_weight = tl.load(norm_weight_ptr + inputs, mask=inputs < INPUTS, other=0.0)
+            x *= 1 + norm_weight.to(tl.float32) if GEMMA else norm_weight.to(tl.float32)
         if plane > 0 and not ONE_GROUP_A_STRIP:
             first_inputs = strip_starts + plane * WIDTH
             scales, zeros = load_group(
                 scales_ptr, zeros_ptr, vectors, first_inputs, INPUTS, GROUP_SIZE, PLANES
             )
         weights = unpack_plane(words, zeros, plane, PLANES)
-        products = weights * x.to(tl.float32).reshape(1, BLOCK_STRIPS, WIDTH)
+        products = weights * x.reshape(1, BLOCK_STRIPS, WIDTH)
         # A run has one scale, and lies in one thread, so it is summed first and scaled once.
         runs = products.reshape(BLOCK_N, BLOCK_STRIPS, WIDTH // RUN, RUN)
-        acc += tl.sum(runs, axis=3) * scales
+        acc += tl.sum(runs, axis=3) * (1.0 if ONE_GROUP else scales)
 
     y = tl.sum(acc.reshape(1, BLOCK_N, BLOCK_STRIPS * WIDTH // RUN), axis=2)
+    if ONE_GROUP:
+        y *= scales.reshape(1, BLOCK_N)
+    if norm_weight_ptr is not None:
+        y *= tl.rsqrt(tl.sum(squares) / INPUTS + eps)
     tokens = tl.full([1, 1], token, tl.int32)
     store_outputs(y, bias_ptr, out_ptr, tokens, num_tokens, block, OUTPUTS, GATE)
+
+    if residual_ptr is not None and block == 0:  # One program is enough to store the sum.
+        every = tl.arange(0, BLOCK_STRIPS * STRIP)
+        summed = load_inputs(x_ptr, residual_ptr, token, every, INPUTS)
+        tl.store(residual_out_ptr + token * INPUTS + every, summed, mask=every < INPUTS)
 
 
 def matvec(
@@ -140,13 +142,21 @@ def matvec(
 
     # A program's threads together span a weight vector, each with at least 16 bytes of it.
     block_strips = next_power_of_2(count_strips(weight))
-    _, width = strip_shape(weight)
+    num_planes, width = strip_shape(weight)
     vector_bytes = block_strips * width * weight.data.element_size()
     num_warps = min(max(vector_bytes // (32 * 16), 1), MAX_WARPS)
-    block_n = max(num_warps * 32 * BYTES_PER_THREAD // vector_bytes, vectors_per_output)
+    program_bytes = num_warps * 32 * BYTES_PER_THREAD
+    if weight.group_size < min(num_planes * width, weight.num_inputs):
+        program_bytes //= 2  # Small groups need the other registers for their scales.
+    block_n = max(program_bytes // vector_bytes, vectors_per_output)
+    # With at most 80 registers for a thread, three programs of 8 warps fit on a multiprocessor.
+    # Left alone, the assembler takes a few more. Weights with fewer bits or more inputs need more
+    # than 80, and would spill to memory.
+    max_registers = 80 if weight.bits == 8 and weight.num_inputs <= 4096 else 128
     use_pdl = has_pdl(x.device)
     quantized_matvec_kernel[(num_tokens * cdiv(num_outputs, block_n // vectors_per_output),)](
         x_ptr=x,
+        data_ptr=weight.data,
         bias_ptr=bias,
         out_ptr=out,
         norm_weight_ptr=norm_weight,
@@ -161,6 +171,7 @@ def matvec(
         USE_PDL=use_pdl,
         launch_pdl=use_pdl,
         num_warps=num_warps,
+        maxnreg=max_registers,
         enable_fp_fusion=FP_FUSION,
         **weight_arguments(weight),
     )

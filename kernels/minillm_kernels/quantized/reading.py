@@ -27,7 +27,7 @@ def count_strips(weight: QuantizedWeight) -> int:
 
 
 def weight_arguments(weight: QuantizedWeight) -> dict[str, Any]:
-    """The keywords with which every kernel here takes a weight."""
+    """The keywords with which every kernel here takes all of a weight but its data."""
     tensors = (weight.data, weight.scales, weight.zeros)
     # A copy made here would be the previous kernel, which matvec.py does not wait for.
     if not all(tensor is None or tensor.is_contiguous() for tensor in tensors):
@@ -36,7 +36,6 @@ def weight_arguments(weight: QuantizedWeight) -> dict[str, Any]:
     if weight.group_size < weight.num_inputs and weight.group_size % width != 0:
         raise ValueError(f"groups must be multiples of {width} inputs, not {weight.group_size}")
     return {
-        "data_ptr": weight.data,
         "scales_ptr": weight.scales,
         "zeros_ptr": weight.zeros,
         "INPUTS": weight.num_inputs,
@@ -48,13 +47,19 @@ def weight_arguments(weight: QuantizedWeight) -> dict[str, Any]:
 
 @triton.jit
 def load_words(
-    data_ptr, vectors, places, INPUTS: tl.constexpr, PLANES: tl.constexpr, WIDTH: tl.constexpr
+    data_ptr,
+    vectors,
+    places,
+    INPUTS: tl.constexpr,
+    PLANES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    EVICTION: tl.constexpr = None,  # How soon the cache may drop them.
 ):
     """The words at these places of these vectors, which must all exist. The two broadcast."""
     NUM_STRIPS: tl.constexpr = (INPUTS + PLANES * WIDTH - 1) // (PLANES * WIDTH)
     NUM_WORDS: tl.constexpr = INPUTS if PLANES == 1 else NUM_STRIPS * WIDTH
     pointers = data_ptr + vectors.to(tl.int64) * NUM_WORDS + places
-    return tl.load(pointers, mask=places < NUM_WORDS, other=0.0)
+    return tl.load(pointers, mask=places < NUM_WORDS, other=0.0, eviction_policy=EVICTION)
 
 
 @triton.jit
@@ -124,4 +129,47 @@ def unpack_plane(words, zeros, PLANE: tl.constexpr, PLANES: tl.constexpr):
         MASK: tl.constexpr = (2**BITS - 1) << (PLANE * BITS)
         float_bits = pick_bits(words.to(tl.int32), 0, MASK, (127 + EXPONENT) << 23)
         numbers = float_bits.to(tl.float32, bitcast=True) - (2.0**EXPONENT + zeros)
+    return numbers
+
+
+@triton.jit
+def biased_plane(words, PLANE: tl.constexpr, PLANES: tl.constexpr, DTYPE: tl.constexpr):
+    """One plane's codes plus 2 ** DTYPE.fp_mantissa_width, built as in `unpack_plane`."""
+    BITS: tl.constexpr = 16 // PLANES
+    MANTISSA: tl.constexpr = DTYPE.fp_mantissa_width
+    BIAS_BITS: tl.constexpr = (DTYPE.exponent_bias + MANTISSA) << MANTISSA
+    if DTYPE.primitive_bitwidth == 32:
+        words = words.to(tl.int32)
+    return pick_bits(words, PLANE * BITS, 2**BITS - 1, BIAS_BITS).to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def unpack_strips(
+    words,  # [vectors, whole strips of words]
+    zeros,  # [vectors, spans]. The spans are equal parts of the strips' inputs.
+    PLANES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DTYPE: tl.constexpr,  # The activations'.
+):
+    """The codes minus their zeros, in the order of the inputs: [vectors, spans, a span's inputs].
+
+    Four bits come out in DTYPE, so that two may share each register and each instruction, and their
+    scales are rounded to it. Eight come out in float32: their scales may be too small for float16.
+    """
+    NUM_VECTORS: tl.constexpr = words.shape[0]
+    NUM_SPANS: tl.constexpr = zeros.shape[1]
+    SPAN: tl.constexpr = words.shape[1] * PLANES // NUM_SPANS
+    FLOAT: tl.constexpr = DTYPE if PLANES == 4 else tl.float32
+    if PLANES == 1:
+        numbers = words.to(FLOAT).reshape(NUM_VECTORS, NUM_SPANS, SPAN)
+    else:
+        # `join` adds a last axis of 2. All this only renames registers, and moves no number.
+        even = biased_plane(words, 0, PLANES, FLOAT)
+        odd = biased_plane(words, 1, PLANES, FLOAT)
+        if PLANES == 4:
+            even = tl.join(even, biased_plane(words, 2, PLANES, FLOAT))
+            odd = tl.join(odd, biased_plane(words, 3, PLANES, FLOAT))
+        strips = tl.join(even, odd).reshape(NUM_VECTORS, words.shape[1] // WIDTH, WIDTH, PLANES)
+        biased = strips.permute(0, 1, 3, 2).reshape(NUM_VECTORS, NUM_SPANS, SPAN)
+        numbers = biased - (2**FLOAT.fp_mantissa_width + zeros).to(FLOAT)[:, :, None]
     return numbers
