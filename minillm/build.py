@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -13,7 +14,7 @@ from minillm.engine import Limits
 from minillm.engine.engine import Engine
 from minillm.engine.intake import Intake
 from minillm.engine.interfaces import DrafterLike, EditorLike
-from minillm.loading import find_checkpoints, load, load_tokenizer
+from minillm.loading import find_checkpoints, load, load_draft, load_tokenizer
 from minillm.model.config import ModelConfig
 from minillm.model.decoder import Decoder
 from minillm.ops import Ops
@@ -32,20 +33,115 @@ from minillm.text.tokenizer import Tokenizer
 logger = logging.getLogger("minillm")
 
 
-def build(model: str | os.PathLike[str], options: Options) -> tuple[Engine[Runner], Settings, str]:
-    """The engine, what was chosen for it, and an account of its memory."""
+class Built(NamedTuple):
+    engine: Engine[Runner]
+    settings: Settings  # what was chosen for it
+    memory_account: str  # in words, for `LLM.describe`
+
+
+def build(model: str | os.PathLike[str], options: Options) -> Built:
     device = pick_device(options.device)  # a wrong one should not wait for a download
     checkpoints = find_checkpoints(model, options)
-    config = checkpoints[0].config
+    target, *drafts = checkpoints  # there is a draft model only with speculation
+    config = target.config
     settings = choose_settings(options, device, [each.config for each in checkpoints])
-    tokenizer = load_tokenizer(checkpoints[0], options)
+    tokenizer = load_tokenizer(target, options)
 
     with running_on(device):
-        models = [load(checkpoints[0], config, settings, options.quantization)]
-        models += [load(draft, config, settings, None) for draft in checkpoints[1:]]
+        models = [load(target, settings)]
+        models += [load_draft(draft, config.vocab_size, settings) for draft in drafts]
         limits, account = settle_limits(options, measure(models, settings), config.default_context)
         runner, drafter = make_runner(models, settings, limits)
-    return make_engine(runner, drafter, tokenizer, settings, limits), settings, account
+    engine = make_engine(runner, drafter, tokenizer, settings, limits)
+    return Built(engine, settings, account)
+
+
+# The device's side.
+
+
+def make_runner(
+    models: list[Decoder],  # the model, and then any draft model
+    settings: Settings,
+    limits: Limits,
+    ops_for: Callable[[ModelConfig], Ops] | None = None,  # if not the settings' own
+) -> tuple[Runner, DrafterLike | None]:
+    options = settings.options
+    device = settings.device
+    for model in models:
+        model.set_context(limits.max_model_len)  # here, so that a rehearsal counts the tables
+    vocab_size = models[0].config.vocab_size
+    state = RequestRows(limits, vocab_size, device)
+    most_logits = most_logits_for(options, limits)
+    logits = torch.empty(most_logits, vocab_size, dtype=settings.dtype, device=device)
+
+    def make_step(model: Decoder, step_class: Callable[..., Step]) -> Step:
+        """Each model has ops and a KV cache of its own. They share the rows and the logits."""
+        ops = (ops_for or settings.ops_for)(model.config)
+        caches = memory.make_caches(model, limits, settings.cache_dtype)
+        return step_class(model, ops, caches, state, logits, options.gather_before_matmul)
+
+    step = make_step(models[0], step_class_for(settings))
+    graphs = make_graphs(step, decode_limits_for(options, limits), settings, limits)
+    runner = Runner(graphs, settings.finds_cohorts)
+    speculation = options.speculation()
+    if not speculation:
+        return runner, None
+    from minillm.speculation.drafter import make_drafter
+
+    drafter = make_drafter(
+        speculation,
+        limits,
+        state,
+        proposer=options.proposer,
+        make_draft_step=partial(make_step, models[-1]),
+        with_graphs=settings.graphs.is_on,
+        runs_ahead=settings.drafting_ahead.is_on,
+    )
+    return runner, drafter
+
+
+def make_graphs(
+    step: Step, decode_limits: DecodeLimits, settings: Settings, limits: Limits
+) -> Graphs:
+    """If graphs are off it captures none, and every step then runs eagerly."""
+    graphs = Graphs(step, decode_limits, is_alone=settings.options.tensor_parallel_size == 1)
+    if settings.graphs:
+        budget = limits.max_num_batched_tokens
+        shapes = all_shapes(decode_limits, budget, settings.prefill_sizes, settings.finds_cohorts)
+        graphs.capture(shapes)
+        graphs.warm_up(prompt_lens=[max(decode_limits) + 1])  # the shortest that is no decode
+    return graphs
+
+
+def most_logits_for(options: Options, limits: Limits) -> int:
+    """The most tokens that one step samples."""
+    most_logits = limits.max_num_seqs
+    if speculation := options.speculation():
+        most_drafting = speculation.most_drafting(limits.max_num_seqs)
+        # Each draft has logits. Even with none, a draft model's graphs need two for a sequence.
+        most_logits += most_drafting * max(speculation.num_speculative_tokens, 1)
+    return most_logits
+
+
+def decode_limits_for(options: Options, limits: Limits) -> DecodeLimits:
+    """Every sequence may decode one token, and with speculation a few may verify drafts too."""
+    decode_limits = {1: limits.max_num_seqs}
+    if speculation := options.speculation():
+        most_drafting = speculation.most_drafting(limits.max_num_seqs)
+        decode_limits.setdefault(1 + speculation.num_speculative_tokens, most_drafting)
+    return decode_limits
+
+
+def step_class_for(settings: Settings) -> Callable[..., Step]:
+    speculation = settings.options.speculation()
+    if not (speculation and settings.drafting_ahead):
+        return Step
+    from minillm.speculation.ahead import StepAhead
+
+    return partial(StepAhead, config=speculation)
+
+
+# The host's side.
 
 
 def make_engine(
@@ -90,6 +186,9 @@ def make_editor(step: Step, tokenizer: Tokenizer | None, eos_ids: set[int]) -> E
     return Editor(step, tokenizer, eos_ids)
 
 
+# What memory there is for the pool, and what the rest needs. sizing.py then shares it out.
+
+
 def measure(models: list[Decoder], settings: Settings) -> Memory:
     measure_device = measure_gpu if settings.device.type == "cuda" else measure_cpu
     return measure_device(models, settings)
@@ -131,77 +230,3 @@ def measure_cpu(models: list[Decoder], settings: Settings) -> Memory:
 def block_bytes(models: list[Decoder], settings: Settings) -> int:
     each = [memory.bytes_per_token(model.config, settings.cache_dtype) for model in models]
     return settings.options.block_size * sum(each)
-
-
-def decode_limits_for(options: Options, limits: Limits) -> DecodeLimits:
-    decode_limits = {1: limits.max_num_seqs}
-    if speculation := options.speculation():
-        most_drafting = speculation.most_drafting(limits.max_num_seqs)
-        decode_limits.setdefault(1 + speculation.num_speculative_tokens, most_drafting)
-    return decode_limits
-
-
-def make_graphs(
-    step: Step, decode_limits: DecodeLimits, settings: Settings, limits: Limits
-) -> Graphs:
-    options = settings.options
-    graphs = Graphs(step, decode_limits, is_alone=options.tensor_parallel_size == 1)
-    if settings.graphs:
-        sizes = settings.prefill_sizes
-        graphs.capture(
-            all_shapes(decode_limits, limits.max_num_batched_tokens, sizes, finds_cohorts(options))
-        )
-        graphs.warm_up(prompt_lens=[max(decode_limits) + 1])  # the shortest that is no decode
-    return graphs
-
-
-def finds_cohorts(options: Options) -> bool:
-    return not options.batch_invariant  # a cohort's sums have another order
-
-
-def make_runner(
-    models: list[Decoder],
-    settings: Settings,
-    limits: Limits,
-    ops_for: Callable[[ModelConfig], Ops] | None = None,  # if not the settings' own
-) -> tuple[Runner, DrafterLike | None]:
-    for model in models:
-        model.set_context(limits.max_model_len)  # here, so that a rehearsal counts the tables
-    vocab_size = models[0].config.vocab_size
-    speculation = settings.options.speculation()
-    most_logits = limits.max_num_seqs
-    if speculation:
-        most_drafting = speculation.most_drafting(limits.max_num_seqs)
-        # Each draft has logits. Even with none, a draft model's graphs need two for a sequence.
-        most_logits += most_drafting * max(speculation.num_speculative_tokens, 1)
-
-    state = RequestRows(limits, vocab_size, settings.device)
-    logits = torch.empty(most_logits, vocab_size, dtype=settings.dtype, device=settings.device)
-
-    def make_step(model: Decoder, kind: Callable[..., Step]) -> Step:
-        ops = (ops_for or settings.ops_for)(model.config)
-        caches = memory.make_caches(model, limits, settings.cache_dtype)
-        return kind(model, ops, caches, state, logits, settings.options.gather_before_matmul)
-
-    kind: Callable[..., Step] = Step
-    if speculation and settings.drafting_ahead:
-        from minillm.speculation.ahead import StepAhead
-
-        kind = partial(StepAhead, config=speculation)
-    decode_limits = decode_limits_for(settings.options, limits)
-    graphs = make_graphs(make_step(models[0], kind), decode_limits, settings, limits)
-    runner = Runner(graphs, finds_cohorts(settings.options))
-    if not speculation:
-        return runner, None
-    from minillm.speculation.drafter import make_drafter
-
-    drafter = make_drafter(
-        speculation,
-        limits,
-        state,
-        proposer=settings.options.proposer,
-        make_draft_step=partial(make_step, models[-1]),
-        with_graphs=settings.graphs.is_on,
-        runs_ahead=settings.drafting_ahead.is_on,
-    )
-    return runner, drafter

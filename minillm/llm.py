@@ -8,7 +8,6 @@ from typing import Any, Self
 
 import torch
 
-from minillm import training
 from minillm.build import build
 from minillm.collector import only_young_collections
 from minillm.describe import describe
@@ -16,7 +15,7 @@ from minillm.engine.engine import Engine, EngineBusy
 from minillm.engine.prompts import Prompt
 from minillm.inboxes import Inboxes
 from minillm.inert import INERT_ARGUMENTS, INERT_RESET, INERT_SLEEP, check_only_inert
-from minillm.model.updates import NamedWeights
+from minillm.model.weights import NamedWeights
 from minillm.options import Options
 from minillm.outputs import RequestOutput, Stats, StepOutput
 from minillm.progress import progress_bar, with_progress
@@ -40,13 +39,15 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         parsed = Options.parse(options)
-        build_engine = build
-        if parsed.tensor_parallel_size > 1:
+        if parsed.tensor_parallel_size == 1:
+            built = build(model, parsed)
+        else:
             from minillm.parallel.start import build_in_parallel
 
-            build_engine = build_in_parallel
-        engine, self._settings, self._memory_account = build_engine(model, parsed)
-        self._inboxes = Inboxes(engine)
+            built = build_in_parallel(model, parsed)
+        self._settings = built.settings
+        self._memory_account = built.memory_account
+        self._inboxes = Inboxes(built.engine)
 
     @property
     def engine(self) -> Engine[Runner]:
@@ -65,15 +66,10 @@ class LLM:
     ) -> list[RequestOutput]:
         """One result for each prompt, in order. A prompt is a string or token ids."""
         check_only_inert("generate", inert, INERT_ARGUMENTS)
-        given: Any = prompts
-        if not isinstance(given, list | tuple) or begins_with(given, Integral):
-            given = [given]
-        params: Any = sampling_params
-        if not isinstance(params, list | tuple):
-            params = [params] * len(given)
-        if len(params) != len(given):
-            refuse("sampling_params", f"one, or one for each of {len(given)} prompts", len(params))
+        given = as_prompts(prompts)
+        params = params_for_each(sampling_params, len(given))
         inboxes = self._open_inboxes()
+        # Each output is what one step added to one sample. Asking for the next steps the engine.
         with only_young_collections(), closing(inboxes.outputs(given, params)) as outputs:
             if not use_tqdm:
                 return results_of(outputs)
@@ -127,23 +123,29 @@ class LLM:
 
     def load_weights(self, weights: NamedWeights) -> None:
         """Replace all or some weights, given under transformers' names, in place."""
-        training.load_weights(self.engine, weights)
+        from minillm.training.updates import load_weights
+
+        load_weights(self.engine, weights)
 
     def sleep(self, level: int = 1, **inert: Any) -> None:
         """Give back the memory of the KV cache and the graphs. At either level the weights stay."""
+        from minillm.training.sleep import sleep
+
         check_only_inert("sleep", inert, INERT_SLEEP)
         if level not in (1, 2):
             refuse("level", "1 or 2", level)
-        training.sleep(self.engine)
+        sleep(self.engine)
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
         """Take that memory again. The weights never left, so their tag alone does nothing."""
+        from minillm.training.sleep import wake_up
+
         tags = tags or ["kv_cache"]
         check_strings("tags", tags)
         for tag in tags:
             check_choice("each of tags", tag, ["weights", "kv_cache"])
         if "kv_cache" in tags:
-            training.wake_up(self.engine)
+            wake_up(self.engine)
 
     def reset_prefix_cache(self, **inert: Any) -> bool:
         """Forget every cached prefix. As in vLLM, unfinished requests prevent it: then False."""
@@ -204,7 +206,22 @@ class LLM:
                     yield output.text
 
 
+def as_prompts(given: Any) -> Sequence[Prompt]:
+    """A list is several prompts, unless it is the token ids of one."""
+    is_several = isinstance(given, list | tuple) and not begins_with(given, Integral)
+    return given if is_several else [given]
+
+
+def params_for_each(given: Any, num_prompts: int) -> Sequence[SamplingParams | None]:
+    if not isinstance(given, list | tuple):
+        return [given] * num_prompts
+    if len(given) != num_prompts:
+        refuse("sampling_params", f"one, or one for each of {num_prompts} prompts", len(given))
+    return given
+
+
 def begins_with(value: Any, kind: Any) -> bool:
+    """Whether it is a list whose first item is of this type."""
     return isinstance(value, list | tuple) and len(value) > 0 and isinstance(value[0], kind)
 
 

@@ -1,7 +1,6 @@
 """From a model's name to its decoder and tokenizer. Each feature is imported only if it is used."""
 
 import os
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -60,37 +59,53 @@ def find_checkpoints(model: str | os.PathLike[str], options: Options) -> list[Ch
     return [target, draft]
 
 
-def load(
-    checkpoint: Checkpoint,
-    target: ModelConfig,
-    settings: Settings,
-    quantization: str | None,
-    keep_own_slices: Callable[[Weights], None] | None = None,  # for one rank of several
-) -> Decoder:
+def load(checkpoint: Checkpoint, settings: Settings) -> Decoder:
+    weights = open_weights(checkpoint, settings)
+    loader = make_loader(weights, checkpoint.config, settings, settings.options.quantization)
+    return make_decoder(loader, checkpoint.config)
+
+
+def load_draft(checkpoint: Checkpoint, target_vocab_size: int, settings: Settings) -> Decoder:
+    """A draft model gets the target's size of vocabulary, and `quantization=` is not for it."""
+    from minillm.speculation.draft_checkpoint import DraftLoader
+
     config = checkpoint.config
-    is_dummy = settings.options.load_format == "dummy"
-    source = partial(RandomWeights, checkpoint.folder) if is_dummy else checkpoint.open_weights
-    weights = source(settings.device, settings.dtype)
-    if keep_own_slices is not None:
-        keep_own_slices(weights)
-    loader = Loader(weights, store=pack if settings.packing else DenseMatrix)
-    if quantization or config.quantization:
-        from minillm.quantization.loader import quantizing_loader
-
-        for_cpu_products = settings.device.type == "cpu" and not settings.options.has_own_product
-        loader = quantizing_loader(weights, loader.store, config, quantization, for_cpu_products)
-    if config.vocab_size != target.vocab_size:
-        from minillm.speculation.draft_checkpoint import DraftLoader
-
+    loader = make_loader(open_weights(checkpoint, settings), config, settings, quantization=None)
+    if config.vocab_size != target_vocab_size:
         loader = DraftLoader(loader, stored_vocab_size=config.vocab_size)
-        config = replace(config, vocab_size=target.vocab_size)
+        config = replace(config, vocab_size=target_vocab_size)
+    return make_decoder(loader, config)
+
+
+def open_weights(checkpoint: Checkpoint, settings: Settings) -> Weights:
+    """Where the tensors come from. None of them is read yet."""
+    if settings.options.load_format != "dummy":
+        return checkpoint.open_weights(settings.device, settings.dtype)
+    weights = RandomWeights(checkpoint.folder, settings.device, settings.dtype)
+    if checkpoint.config.experts:
+        # If attention's output drowned the embeddings, all of a text would go to a few experts.
+        weights.embedding_spread = 1.0
+    return weights
+
+
+def make_loader(
+    weights: Weights, config: ModelConfig, settings: Settings, quantization: str | None
+) -> Loader:
+    """How the matrices are stored: as they are, packed for a CPU, or quantised."""
+    store = pack if settings.packing else DenseMatrix
+    if not (quantization or config.quantization):
+        return Loader(weights, store)
+    from minillm.quantization.loader import quantizing_loader
+
+    for_cpu_products = settings.device.type == "cpu" and not settings.options.has_own_product
+    return quantizing_loader(weights, store, config, quantization, for_cpu_products)
+
+
+def make_decoder(loader: Loader, config: ModelConfig) -> Decoder:
     if config.experts is None:
         return Decoder(loader, config)
     from minillm.experts.block import experts_or_mlp
 
-    if isinstance(weights, RandomWeights):
-        # If attention's output drowned the embeddings, all of a text would go to a few experts.
-        weights.embedding_spread = 1.0
     return Decoder(loader, config, experts_or_mlp)
 
 

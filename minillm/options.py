@@ -127,7 +127,7 @@ class Options:
         self._check_sources()
         self._check_ranks()
         self._check_swapped_parts()
-        self.speculation()
+        self.speculation()  # which raises if its options are wrong
 
     def _check_sources(self) -> None:
         for name in ("revision", "tokenizer_revision"):
@@ -150,14 +150,6 @@ class Options:
         timeout = self.distributed_timeout_seconds
         if timeout is not None:
             check_number("distributed_timeout_seconds", timeout, 1, LONGEST_TIMEOUT)
-
-    @property
-    def names_a_tokenizer(self) -> bool:
-        return self.tokenizer is not None or self.tokenizer_revision is not None
-
-    @property
-    def has_own_product(self) -> bool:
-        return bool({"linear", "norm_linear", "experts"} & set(self.ops or {}))
 
     def _check_swapped_parts(self) -> None:
         if not isinstance(self.ops, Mapping | None):
@@ -182,7 +174,17 @@ class Options:
             if not (isinstance(value, type) and issubclass(value, base)):
                 refuse(name, f"a subclass of minillm.engine.{base.__name__}", value)
 
+    @property
+    def names_a_tokenizer(self) -> bool:
+        return self.tokenizer is not None or self.tokenizer_revision is not None
+
+    @property
+    def has_own_product(self) -> bool:
+        """Whether one of the user's ops multiplies by a weight matrix."""
+        return bool({"linear", "norm_linear", "experts"} & set(self.ops or {}))
+
     def speculation(self) -> SpeculativeConfig | None:
+        """`speculative_config` and `proposer`, checked. None if nothing drafts."""
         if self.speculative_config is None and self.proposer is None:
             return None
         from minillm.speculation.config import SpeculativeConfig

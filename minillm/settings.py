@@ -13,7 +13,6 @@ import torch
 
 from minillm.devices import pick_dtype
 from minillm.engine.audit import is_swapped
-from minillm.invariance import why_attention_varies, why_not_invariant, with_fixed_order
 from minillm.model.config import ModelConfig
 from minillm.ops import packing
 from minillm.ops.attention import Attention
@@ -21,7 +20,7 @@ from minillm.ops.attention.dispatch import why_unable
 from minillm.ops.attention.paged import why_attention_fails
 from minillm.ops.kv_cache import FP8
 from minillm.ops.output_cache import OutputCache
-from minillm.ops.table import TORCH_OPS, Ops, make_ops, replaced_parts
+from minillm.ops.table import TORCH_OPS, Ops, make_ops
 from minillm.ops.triton_support import why_no_triton
 from minillm.options import Options
 from minillm.runner.shapes import PREFILL_TOKENS, prefill_sizes
@@ -56,6 +55,11 @@ class Settings:
     drafting_ahead: Choice
     ranks: str = ""  # with tensor parallelism, which of them this is, in words
 
+    @property
+    def finds_cohorts(self) -> bool:
+        """Attention sums a cohort's shared prefix in another order, which changes the last bits."""
+        return not self.options.batch_invariant
+
     def kernels(self) -> Ops:
         """The fastest of minillm's own operations."""
         ops = TORCH_OPS
@@ -67,6 +71,8 @@ class Settings:
                 cache_write=self.cache_dtype != FP8 or card_of(self.device).has_fp8,
             )
         if self.options.batch_invariant:
+            from minillm.invariance import with_fixed_order
+
             ops = with_fixed_order(ops)
         else:
             backend = self.options.attention_backend
@@ -93,6 +99,8 @@ def choose_settings(options: Options, device: torch.device, configs: list[ModelC
     dtype = pick_dtype(options.dtype, device, configs[0].family.overflows_float16)
     cache_dtype = dtype if options.kv_cache_dtype == "auto" else FP8
     if options.batch_invariant:
+        from minillm.invariance import why_not_invariant
+
         obstacle = why_not_invariant(options, device, dtype, configs)
         if obstacle:
             raise ValueError(f"batch_invariant=True cannot be honoured: {obstacle}")
@@ -104,13 +112,10 @@ def choose_settings(options: Options, device: torch.device, configs: list[ModelC
         check_card(options.quantization, configs, device)
     attention = choose_attention(options, kernels, device, dtype, cache_dtype, configs)
     graphs = choose_graphs(options, device, kernels, attention)
-    unfusing = replaced_parts("experts", options.ops or {})
-    is_loop = unfusing and "experts" not in (options.ops or {})
-    if graphs and is_loop and any(config.experts for config in configs):
-        raise ValueError(
-            f"with ops[{unfusing[0]!r}] the experts run as a loop on the host, which no graph "
-            "can hold: leave out enforce_eager=False"
-        )
+    if graphs and any(config.experts for config in configs):
+        from minillm.experts.checks import check_graphs_can_hold
+
+        check_graphs_can_hold(options.ops or {})
     running_ahead = choose_running_ahead(options, device)
     return Settings(
         options=options,
@@ -163,6 +168,25 @@ def choose_attention(
     if backend == "auto" and not kernels:
         return kernels
 
+    obstacle = why_no_triton_attention(options, device, dtype, cache_dtype, configs)
+    if obstacle is None:
+        return Choice(True, "it ran a trial of this model's shape")
+    if backend == "triton":
+        raise ValueError(f"the 'triton' attention backend cannot run this: {obstacle}")
+    if options.batch_invariant:
+        raise ValueError(f"batch_invariant=True needs Triton's attention: {obstacle}")
+    logger.warning(f"Using PyTorch's attention, which is slower: {obstacle}")
+    return Choice(False, obstacle)
+
+
+def why_no_triton_attention(
+    options: Options,
+    device: torch.device,
+    dtype: torch.dtype,
+    cache_dtype: torch.dtype,
+    configs: list[ModelConfig],
+) -> str | None:
+    """Try the kernels on each kind of layer in these models. None if every trial passes."""
     features = frozenset({"prefix", "fp8_cache"} if cache_dtype == FP8 else {"prefix"})
     obstacle = why_unable("triton", features, device, dtype)
     for config in configs:
@@ -178,18 +202,13 @@ def choose_attention(
                 window=config.window_of(layer_type),
             )
     if options.batch_invariant and obstacle is None:
+        from minillm.invariance import why_attention_varies
+
         with running_on(device):
             obstacle = why_attention_varies(
                 configs[0], device, dtype, cache_dtype, options.block_size
             )
-    if obstacle is None:
-        return Choice(True, "it ran a trial of this model's shape")
-    if backend == "triton":
-        raise ValueError(f"the 'triton' attention backend cannot run this: {obstacle}")
-    if options.batch_invariant:
-        raise ValueError(f"batch_invariant=True needs Triton's attention: {obstacle}")
-    logger.warning(f"Using PyTorch's attention, which is slower: {obstacle}")
-    return Choice(False, obstacle)
+    return obstacle
 
 
 def choose_graphs(

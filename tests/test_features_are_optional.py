@@ -18,6 +18,7 @@ FEATURES = [
     "minillm/quantization",
     "minillm/model/quantized",
     "minillm/parallel",
+    "minillm/training",
     "minillm/server",
     "minillm/bench",
     "minillm/course",
@@ -40,6 +41,7 @@ def test_generate_works_with_every_features_folder_deleted(tmp_path):
         shutil.copytree(source, tmp_path / source.name, ignore=shutil.ignore_patterns("*.pyc"))
     for feature in FEATURES:
         shutil.rmtree(tmp_path / feature)
+    (tmp_path / "minillm" / "invariance.py").unlink()  # this feature is a single file
     printed = subprocess.check_output(
         [sys.executable, "-c", PROGRAM, tiny_model()],
         cwd=tmp_path,

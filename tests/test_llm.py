@@ -334,4 +334,5 @@ def test_a_plain_call_imports_no_feature():
     )
     imported = set(done.stdout.split())
     assert "engine" in imported
-    assert not imported & {"speculation", "parallel", "server", "bench", "course"}
+    assert not imported & {"speculation", "constraints", "experts", "quantization", "parallel"}
+    assert not imported & {"training", "invariance", "server", "bench", "course"}

@@ -28,15 +28,15 @@ class Completion:
         self.stop_ids: dict[int, int | None] = {} if params.ignore_eos else dict.fromkeys(eos)
         for token_id in params.stop_token_ids or ():
             self.stop_ids.setdefault(token_id, token_id)
-        self.stop_strings = StopStrings(params.stop_strings, params.include_stop_str_in_output)
+        shows_stop = params.include_stop_str_in_output
+        self.stop_strings = StopStrings(params.stop_strings, shows_stop)
         self.tokenizer = tokenizer if params.detokenize else None
         self.detokenizer: Detokenizer | None = None
         if self.tokenizer:
             skip = params.skip_special_tokens
             self.detokenizer = Detokenizer(self.tokenizer, request.token_ids, skip)
             special = self.tokenizer.special_tokens_in(params.stop_strings) if params.stop else {}
-            if special and skip:
-                shows_stop = params.include_stop_str_in_output
+            if special and skip:  # a stop spells a special token, which the text leaves out
                 self.stop_strings = SpecialStops(params.stop_strings, shows_stop, special)
                 self.detokenizer.stand_ins = self.stop_strings.stand_ins
 

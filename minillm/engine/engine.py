@@ -23,14 +23,14 @@ from minillm.outputs import Stats, StepOutput
 from minillm.sampling_params import SamplingParams
 from minillm.validation import refuse
 
-Runner = TypeVar("Runner", bound=RunnerLike)
+AnyRunner = TypeVar("AnyRunner", bound=RunnerLike)
 
 
 class EngineBusy(RuntimeError):
     """Requests are unfinished."""
 
 
-class Engine(Generic[Runner]):
+class Engine(Generic[AnyRunner]):
     """Invariant: between calls, at most one step is launched and not yet collected."""
 
     # The state that a reset replaces.
@@ -43,7 +43,7 @@ class Engine(Generic[Runner]):
 
     def __init__(
         self,
-        runner: Runner,
+        runner: AnyRunner,
         intake: Intake,
         limits: Limits,
         *,
@@ -59,8 +59,9 @@ class Engine(Generic[Runner]):
         self.limits = limits
         self.runs_ahead = runs_ahead
         self.drafter = drafter
-        self.is_audited = is_swapped(scheduler_cls, block_pool_cls)
+        self.is_audited = is_swapped(scheduler_cls, block_pool_cls)  # a user's plans are checked
         self.closed = False
+        # minillm.training sets these two, and either makes `add_request` refuse.
         self.is_asleep = False  # without a KV cache
         self.half_loaded: set[str] = set()  # the weights of an update that was cut short
         self.totals: Counter[str] = Counter()
@@ -112,6 +113,7 @@ class Engine(Generic[Runner]):
             return self._plain_step()
 
     def _catch_up(self) -> None:
+        """Collect the step in flight, if there is one, so that the host has seen every token."""
         self._collect(self._in_flight)
         self._in_flight = None
 
@@ -124,13 +126,7 @@ class Engine(Generic[Runner]):
             raise RuntimeError("the scheduler planned nothing, though requests are waiting")
         self.totals["preemptions"] += len(plan.preempted)
         for chunk in plan.admitted:
-            request = chunk.request
-            self.totals["prefix_hit_tokens"] += chunk.start
-            if request.index == 0 and not request.was_admitted:
-                result = self.requests[request.request_id][0].result
-                result.num_cached_tokens = chunk.start
-                result.metrics.scheduled_ts = time.monotonic()
-            request.was_admitted = True
+            self._count_admission(chunk)
         return plan
 
     def _launch(self, plan: Plan) -> LaunchedLike | None:
@@ -140,11 +136,13 @@ class Engine(Generic[Runner]):
         constrain = None
         if self.intake.has_met_constraints and any(c.request.constraint for c in plan.chunks):
             constrain = self._constrain
-        if self.drafter is None:
-            return self.runner.launch(plan, None, constrain)
-        for chunk in plan.chunks:  # the scheduler has counted one token, and each draft may add one
-            chunk.request.num_pending += chunk.num_drafts
-        return self.runner.launch(plan, self.drafter.before_step, constrain)
+        before_step = None
+        if self.drafter is not None:
+            before_step = self.drafter.before_step
+            # The scheduler has counted one new token for a chunk, and each draft may add another.
+            for chunk in plan.chunks:
+                chunk.request.num_pending += chunk.num_drafts
+        return self.runner.launch(plan, before_step, constrain)
 
     def _constrain(self, chunks: list[Chunk], batch: Any, scores: Any) -> None:
         """The runner calls this after it has launched the forward pass, and before the sampler.
@@ -165,6 +163,7 @@ class Engine(Generic[Runner]):
                     self._take_result(result)
 
     def _take_result(self, result: ChunkResult) -> None:
+        """Hand a chunk's new tokens to its request's `Completion`, which makes them into text."""
         chunk = result.chunk
         request = chunk.request
         num_sampled = len(chunk.sampled)
@@ -183,6 +182,7 @@ class Engine(Generic[Runner]):
             self.pool.unpublish(request, start=0)
 
     def _report(self, sample: Completion, output: StepOutput | None) -> None:
+        """Keep an output for `step` to return, and let go of its sample if that has ended."""
         if output is None:
             return
         self._outputs.append(output)
@@ -279,6 +279,16 @@ class Engine(Generic[Runner]):
             self.scheduler.add(sample.request)
         if samples[0].request.max_len == 1:  # a text of one token to score needs no computing
             self._report(samples[0], samples[0].finish("length"))
+
+    def _count_admission(self, chunk: Chunk) -> None:
+        """For the statistics. What lies before a request's first chunk was in the prefix cache."""
+        request = chunk.request
+        self.totals["prefix_hit_tokens"] += chunk.start
+        if request.index == 0 and not request.was_admitted:
+            result = self.requests[request.request_id][0].result
+            result.num_cached_tokens = chunk.start
+            result.metrics.scheduled_ts = time.monotonic()
+        request.was_admitted = True
 
     def _drop(self, request_id: str) -> None:
         for sample in self.requests.pop(request_id, ()):

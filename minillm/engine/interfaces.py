@@ -11,7 +11,8 @@ from minillm.engine.scheduler import Scheduler
 from minillm.outputs import TopLogprobs
 from minillm.sampling_params import SamplingParams
 
-# Gets a step's chunks in the device's order, its batch, and the scores that it is about to sample.
+# It changes the scores as constraints ask. It gets a step's chunks in the device's order, its
+# batch, and the scores that it is about to sample.
 Constrain = Callable[[list[Chunk], Any, Any], None]
 
 

@@ -137,6 +137,7 @@ class SelfAttention:
         qkv = self.qkv_proj.of_normed(ops, normed)
         heads = qkv.view(qkv.shape[0], -1, self.head_dim)
         query, key, value = heads.split_with_sizes(self.head_counts, dim=1)  # [tokens, heads, dim]
+        # `rotation` is cosines and sines. In one family a third plane lengthens the late queries.
         if self.queries_may_grow and len(rotation) == 3:
             query.mul_(rotation[2])
             rotation = rotation[:2]
@@ -185,6 +186,7 @@ class Mlp:
         return self.output_norm(ops, output) if self.output_norm else output
 
 
+# A plain MLP ignores the batch. A mixture of experts reads from it which tokens are padding.
 MlpBlock = Callable[[Ops, Normed, Batch], Tensor]
 MakeMlp = Callable[[Loader, ModelConfig, int], MlpBlock]  # for the layer with this index
 

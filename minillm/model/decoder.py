@@ -4,6 +4,8 @@ It works on the tokens of many sequences laid end to end, with no batch dimensio
 Only attention needs to know where one sequence ends.
 """
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -88,6 +90,12 @@ class Decoder:
         if out is None:
             return ops.linear(normed, self.lm_head, None)
         return ops.linear_into(normed, self.lm_head, out)
+
+    def copy_weights(self, weights: Mapping[str, Tensor]) -> None:
+        """In place, so that CUDA graphs, which hold the weights' addresses, stay valid."""
+        for name, tensor in weights.items():
+            for place in self.named_weights[name]:
+                place.copy_(tensor)
 
     def close(self) -> None:
         """Let go of the weights, even if a traceback still refers to the decoder."""

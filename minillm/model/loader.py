@@ -25,7 +25,7 @@ class WeightSlice(NamedTuple):
 
     holder: Matrix | MatrixStack | Tensor  # a bias or a norm's weight is a plain tensor
     outputs: slice
-    order: Tensor | None = None  # [outputs]: the tensor's rows, if they are kept in another order
+    order: Tensor | None = None  # [outputs]: their order here, if it is not the checkpoint's
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -63,7 +63,9 @@ class Loader:
         order: Tensor | None = None,  # of a single matrix's outputs, if not the checkpoint's
     ) -> Matrix:
         """The named matrices, stacked along their outputs."""
-        matrix = self.take_quantized and self.take_quantized(num_outputs, num_inputs, order)
+        matrix = None
+        if self.take_quantized is not None:
+            matrix = self.take_quantized(num_outputs, num_inputs, order)
         if matrix is None:
             weight = self._stack(num_outputs, num_inputs)
             matrix = self.store(weight if order is None else weight[order])
@@ -83,25 +85,29 @@ class Loader:
         # A tied matrix may be stored under either of its names.
         only_as_head = tied and self.weights.has(LM_HEAD) and not self.weights.has(EMBEDDINGS)
         embeddings = self.take(LM_HEAD if only_as_head else EMBEDDINGS, vocab_size, hidden)
-        if not tied or self.weights.has(LM_HEAD):
-            stored_head = self.take(LM_HEAD, vocab_size, hidden)
-            # Some checkpoints store a tied matrix twice, which is fine if the two agree.
-            if not tied or not stored_head.equal(embeddings):
-                if tied and not may_differ:
-                    raise ValueError(
-                        f"tie_word_embeddings is set, but {LM_HEAD} differs from the embeddings. "
-                        "To use both, set it to false in config.json"
-                    )
-                head = self.store(stored_head)
-                self._remember(DenseMatrix(embeddings), {EMBEDDINGS: vocab_size})
-                self._remember(head, {LM_HEAD: vocab_size})
-                return embeddings, head
-        head = self.store(embeddings)
-        self._remember(head, {EMBEDDINGS: vocab_size})
-        if not isinstance(head, DenseMatrix):  # looking up a token needs the plain one too
-            self._remember(DenseMatrix(embeddings), {EMBEDDINGS: vocab_size})
-        self.slices[LM_HEAD] = self.slices[EMBEDDINGS]
+        if tied and not self.weights.has(LM_HEAD):
+            return embeddings, self._tied_head(embeddings)
+        stored_head = self.take(LM_HEAD, vocab_size, hidden)
+        if tied and stored_head.equal(embeddings):  # some checkpoints store a tied matrix twice
+            return embeddings, self._tied_head(embeddings)
+        if tied and not may_differ:
+            raise ValueError(
+                f"tie_word_embeddings is set, but {LM_HEAD} differs from the embeddings. "
+                "To use both, set it to false in config.json"
+            )
+        head = self.store(stored_head)
+        self._remember(DenseMatrix(embeddings), {EMBEDDINGS: vocab_size})
+        self._remember(head, {LM_HEAD: vocab_size})
         return embeddings, head
+
+    def _tied_head(self, embeddings: Tensor) -> Matrix:
+        sizes = {EMBEDDINGS: len(embeddings)}
+        head = self.store(embeddings)
+        self._remember(head, sizes)
+        if not isinstance(head, DenseMatrix):  # looking up a token needs the plain one too
+            self._remember(DenseMatrix(embeddings), sizes)
+        self.slices[LM_HEAD] = self.slices[EMBEDDINGS]
+        return head
 
     def _stack(self, sizes: dict[str, int], *other_dims: int) -> Tensor:
         parts = [self.take(name, size, *other_dims) for name, size in sizes.items()]

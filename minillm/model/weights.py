@@ -1,6 +1,7 @@
 """Where the decoder's tensors come from: safetensors files, or a random generator."""
 
 import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from minillm.model.files import weight_files
 from minillm.model.wrappers import is_for_images, text_name
 
+NamedWeights = Iterable[tuple[str, Tensor]] | Mapping[str, Tensor]  # as a trainer has them
 NOT_DESCRIBED = (
     "so it is quantised. minillm runs that only in a layer's projections, and only if config.json "
     "has a quantization_config, which older tools put in quantize_config.json or quant_config.json"

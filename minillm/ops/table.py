@@ -58,8 +58,10 @@ class Ops:
         [Tensor, Tensor, Tensor, Tensor, KVCache, Tensor, Pair | None, float], Pair
     ]
     attention: Callable[[Tensor, Tensor, Tensor, KVCache, Batch, AttentionSpec], Tensor]
+    # A mixture of experts calls the next two in place of the MLP's.
     route: Callable[[Tensor, int, bool, Tensor], Pair]
     experts: Callable[[Tensor, Tensor, Tensor, MatrixStack, MatrixStack], Tensor]
+    # From the logits to the tokens, and to their logprobs.
     widen: Callable[[Tensor], Pair]
     apply_masks: Callable[[Tensor, Tensor, Tensor], None]
     bincount: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], None]
@@ -70,6 +72,7 @@ class Ops:
     sample: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
     commit: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
     logprobs: Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor, Tensor]]
+    # Drafting ahead calls the next two, and only tensor parallelism makes the last do anything.
     place_chunks: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], None]
     look_up_drafts: Callable[[Tensor, Tensor, Tensor, Tensor, int, int], None]
     all_reduce: Callable[[Tensor], Tensor]

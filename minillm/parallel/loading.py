@@ -1,10 +1,8 @@
 """What every rank does before its first step: load its part, and see what memory is left."""
 
-from functools import partial
-
 import torch
 
-from minillm.loading import load
+from minillm.loading import make_decoder, make_loader, open_weights
 from minillm.model.checkpoint import Checkpoint
 from minillm.model.decoder import Decoder
 from minillm.parallel.group import Group
@@ -16,9 +14,11 @@ from minillm.settings import Settings
 
 
 def load_part(checkpoint: Checkpoint, split: Split, settings: Settings) -> Decoder:
-    part = checkpoint._replace(config=split.config)
-    quantization = settings.options.quantization
-    return load(part, split.config, settings, quantization, partial(keep_own_slices, split))
+    """As `minillm.loading.load`, but of the narrower model that is this rank's."""
+    weights = open_weights(checkpoint, settings)
+    keep_own_slices(split, weights)
+    loader = make_loader(weights, split.config, settings, settings.options.quantization)
+    return make_decoder(loader, split.config)
 
 
 def least_free_bytes(meeting: Meeting, group: Group, device: torch.device) -> int:

@@ -87,7 +87,7 @@ def end(graphs: Graphs, group: Group, stream: torch.cuda.Stream | None, owner: i
 
 @contextmanager
 def interrupt_put_off() -> Iterator[None]:
-    """Ctrl-C waits until every rank has finished the step, so that they can go on afterwards."""
+    """Delay Ctrl-C until the block ends, so that it leaves no step or start half done."""
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield  # Ctrl-C raises nothing on this thread

@@ -10,8 +10,8 @@ import cloudpickle
 import torch
 
 from minillm import build, loading
+from minillm.build import Built
 from minillm.devices import pick_device
-from minillm.engine.engine import Engine
 from minillm.model.checkpoint import Checkpoint
 from minillm.model.config import ModelConfig
 from minillm.ops import Ops
@@ -23,6 +23,7 @@ from minillm.parallel.loading import least_free_bytes, load_part
 from minillm.parallel.meeting import Meeting, describe_error
 from minillm.parallel.ops import with_all_reduce, with_inputs_of_rank_0, with_samples_of_rank_0
 from minillm.parallel.processes import Workers
+from minillm.parallel.runner import interrupt_put_off
 from minillm.parallel.split import Split
 from minillm.runner.runner import Runner
 from minillm.runner.transfer import running_on
@@ -31,7 +32,6 @@ from minillm.sizing import settle_limits
 
 logger = logging.getLogger("minillm")
 DEFAULT_TIMEOUT_SECONDS = 120
-Built = tuple[Engine[Runner], Settings, str]
 
 
 def build_in_parallel(model: str | os.PathLike[str], options: Options) -> Built:
@@ -55,7 +55,9 @@ def build_in_parallel(model: str | os.PathLike[str], options: Options) -> Built:
     checkpoints = find_checkpoints(model, options)
     workers = Workers(size, timeout)
     with stopping_all_on_error(workers.meeting), running_on(devices[0]):
-        workers.start()
+        # A Ctrl-C inside Popen would lose the new process, and nothing could end it.
+        with interrupt_put_off():
+            workers.start()
         for rank in workers.processes:
             workers.send(rank, (devices[rank], threads_per_rank(devices[rank], size)))
         return build_rank(checkpoints, options, devices[0], workers.meeting, workers)
@@ -86,7 +88,7 @@ def build_rank(
 
     # A draft model is small, and all-reduces would only slow it down, so it is not split.
     models = [load_part(target, split, settings)]
-    models += [loading.load(draft, target.config, settings, None) for draft in drafts]
+    models += [loading.load_draft(draft, target.config.vocab_size, settings) for draft in drafts]
     free_bytes = least_free_bytes(meeting, group, device)
     # A rehearsal's all-reduce does nothing, so a rank can rehearse without the others.
     memory = replace(build.measure(models, settings), free_bytes=free_bytes)
@@ -115,7 +117,8 @@ def build_rank(
         if drafter is not None:
             # A draft model's graphs hold broadcasts, and NCCL cannot end until they are let go.
             group.watchdog.stops.insert(0, drafter.sleep)
-    return build.make_engine(runner, drafter, tokenizer, settings, limits), settings, account
+    engine = build.make_engine(runner, drafter, tokenizer, settings, limits)
+    return Built(engine, settings, account)
 
 
 def find_checkpoints(model: str | os.PathLike[str], options: Options) -> list[Checkpoint]:

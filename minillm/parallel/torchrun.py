@@ -21,7 +21,7 @@ from minillm.options import Options
 from minillm.parallel.meeting import Meeting
 from minillm.parallel.runner import RankRunner
 from minillm.parallel.watchdog import Watchdog
-from minillm.runner.rows import float_settings
+from minillm.runner.rows import float_params
 from minillm.runner.runner import Launched
 from minillm.settings import Settings
 from minillm.sizing import Memory
@@ -137,6 +137,6 @@ def checksum(plan: Plan, vocab_size: int, is_constrained: bool) -> int:
     admitted = []
     for chunk in plan.admitted:
         request = chunk.request
-        admitted.append((request.max_len, *float_settings(request, vocab_size), *request.token_ids))
+        admitted.append((request.max_len, *float_params(request, vocab_size), *request.token_ids))
     # Numbers hash alike in every process. Halving leaves room to negate the result in an int64.
     return hash((is_constrained, *spans, *admitted)) // 2

@@ -18,7 +18,6 @@ from torch.distributed import FileStore
 from minillm.build import make_graphs
 from minillm.children import parent_has_ended
 from minillm.engine import Chunk, Request
-from minillm.model.updates import copy_weights
 from minillm.parallel.group import Group
 from minillm.parallel.loading import least_free_bytes, load_part
 from minillm.parallel.meeting import Meeting, describe_error
@@ -28,7 +27,7 @@ from minillm.parallel.watchdog import Watchdog
 from minillm.runner.cohorts import Cohort
 from minillm.runner.graphs import Graphs
 from minillm.runner.memory import make_caches
-from minillm.runner.rows import RequestRows
+from minillm.runner.rows import Patch, RequestRows
 from minillm.runner.step import Step
 from minillm.runner.transfer import running_on
 
@@ -48,7 +47,7 @@ class Worker:
         cohorts: list[Cohort],
         is_constrained: bool,
     ) -> None:
-        self.step.state.write_block_tables(new_tables)
+        self._write_block_tables(new_tables)
         chunks = [
             Chunk(request_in(row), start, end, range(0), sampled=range(end - num_sampled, end))
             for row, start, end, num_sampled in spans
@@ -57,7 +56,7 @@ class Worker:
         self.graphs.run(chunks, cohorts, edit_nothing if is_constrained else None)
 
     def copy_weight(self, name: str, own_part: Tensor) -> None:
-        copy_weights(self.step.model, {name: own_part})
+        self.step.model.copy_weights({name: own_part})
 
     def sleep(self) -> None:
         self._wait_for_device()
@@ -71,6 +70,13 @@ class Worker:
         """Tell rank 0 that everything so far is done."""
         self._wait_for_device()
         self.group.all_agree()
+
+    def _write_block_tables(self, tables: dict[int, list[int]]) -> None:
+        """Whole ones, by row, since a worker is given no plans to take the changes from."""
+        state = self.step.state
+        width = state.block_tables.shape[1]
+        patches = [Patch(row, 0, blocks[:width]) for row, blocks in tables.items()]
+        state.write(state.block_tables, patches)
 
     def _wait_for_device(self) -> None:
         if self.step.state.device.type == "cuda":

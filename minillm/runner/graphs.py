@@ -45,6 +45,8 @@ class Graph(NamedTuple, Generic[Outputs]):
 
 
 class Graphs:
+    """Every step goes through `run`, even on a CPU, where no graph is ever captured."""
+
     _recorder: Recorder
 
     def __init__(self, step: Step, decode_limits: DecodeLimits, is_alone: bool = True) -> None:
@@ -53,7 +55,8 @@ class Graphs:
         self.decode_limits = decode_limits
         self.shapes: list[GraphShape] = []  # what it captures, also after a sleep
         self.captured: dict[GraphShape, Graph[tuple[Activations, Sampled]]] = {}
-        # These stop before the sampler. None stands for one that there was no memory for.
+        # For constrained steps, where the host edits the scores, these stop before the sampler.
+        # None stands for one that there was no memory for.
         self.forwards: dict[GraphShape, Graph[Activations] | None] = {}
 
     def run(
@@ -89,7 +92,7 @@ class Graphs:
                 self.forwards[shape] = self._capture(shape, self.step.forward)
             except torch.OutOfMemoryError:
                 if not self.is_alone:
-                    raise
+                    raise  # this rank cannot run eagerly while the others go on to replay
                 self.forwards[shape] = None
                 logger.warning(
                     f"There is no memory for another graph, so constrained steps of "

@@ -13,8 +13,8 @@ from minillm.ops.noise import as_int64
 from minillm.runner.transfer import upload
 
 
-class Run(NamedTuple):
-    """Values for neighbouring columns of one row."""
+class Patch(NamedTuple):
+    """New values for neighbouring columns of one row."""
 
     row: int
     first_column: int
@@ -60,7 +60,7 @@ class RequestRows:
         new_tokens = []
         new_blocks = []
         for request in admitted:
-            new_tokens.append(Run(request.row, 0, request.token_ids))
+            new_tokens.append(Patch(request.row, 0, request.token_ids))
             self.num_blocks_sent[request.row] = 0
         for chunk in plan.chunks:
             request = chunk.request
@@ -68,24 +68,26 @@ class RequestRows:
             if num_sent < len(request.blocks):
                 # A swapped pool may reserve more blocks than any context can use.
                 blocks = request.blocks[num_sent : self.block_tables.shape[1]]
-                new_blocks.append(Run(request.row, num_sent, blocks))
+                new_blocks.append(Patch(request.row, num_sent, blocks))
                 self.num_blocks_sent[request.row] = len(request.blocks)
-        self._write(self.tokens, new_tokens)
-        self._write(self.block_tables, new_blocks)
+        self.write(self.tokens, new_tokens)
+        self.write(self.block_tables, new_blocks)
         if admitted:
             self._start(admitted, ops)
 
-    def write_drafts(self, plan: Plan) -> None:
-        """They go after their row's tokens, where the step reads them like any others."""
-        drafting = [chunk.request for chunk in plan.chunks if chunk.request.drafts]
-        runs = [Run(request.row, len(request.token_ids), request.drafts) for request in drafting]
-        self._write(self.tokens, runs)
-
-    def write_block_tables(self, tables: dict[int, list[int]]) -> None:
-        """Whole ones, by row, for a tensor-parallel worker, which is given no plans."""
-        width = self.block_tables.shape[1]
-        runs = [Run(row, 0, blocks[:width]) for row, blocks in tables.items()]
-        self._write(self.block_tables, runs)
+    def write(self, table: Tensor, patches: list[Patch]) -> None:
+        """However many patches there are, this takes two copies to the device and one launch."""
+        if not patches:
+            return
+        values: list[int] = []
+        shifts = []  # for each patch, from its index in `values` to its index in the flat table
+        for patch in patches:
+            shifts.append(patch.row * table.shape[1] + patch.first_column - len(values))
+            values += patch.values
+        lengths = [len(patch.values) for patch in patches]
+        indices = np.arange(len(values)) + np.repeat(shifts, lengths)
+        flat_values = np.fromiter(values, np.int32, len(values))  # faster than np.array
+        table.put_(upload(indices, self.device, np.int64), upload(flat_values, self.device))
 
     def count_tokens(self, rows: list[int], ops: Ops) -> None:
         """Fill in what the penalties need, from the tokens that these rows hold."""
@@ -104,27 +106,16 @@ class RequestRows:
             if isinstance(value, Tensor):
                 delattr(self, name)
 
-    def _write(self, table: Tensor, runs: list[Run]) -> None:
-        if not runs:
-            return
-        values: list[int] = []
-        shifts = []  # for each run, from its index in `values` to its index in the flat table
-        for run in runs:
-            shifts.append(run.row * table.shape[1] + run.first_column - len(values))
-            values += run.values
-        indices = np.arange(len(values)) + np.repeat(shifts, [len(run.values) for run in runs])
-        flat_values = np.fromiter(values, np.int32, len(values))  # faster than np.array
-        table.put_(upload(indices, self.device, np.int64), upload(flat_values, self.device))
-
     def _start(self, requests: list[Request], ops: Ops) -> None:
-        ints = upload([int_settings(request) for request in requests], self.device, np.int64)
+        """Fill in the rest of these requests' rows: their lengths and their sampling parameters."""
+        ints = upload([int_params(request) for request in requests], self.device, np.int64)
         rows, prompt_lens, lengths, seeds = ints.unbind(1)
         self.prompt_lens[rows] = prompt_lens.int()
         self.lengths[rows] = lengths.int()
         self.seeds[rows] = seeds
 
-        settings = [float_settings(request, self.vocab_size) for request in requests]
-        floats = upload(settings, self.device, np.float32)
+        params = [float_params(request, self.vocab_size) for request in requests]
+        floats = upload(params, self.device, np.float32)
         temperatures, filters, penalties = floats.split([1, 3, 3], dim=1)
         self.temperatures[rows] = temperatures.flatten()
         self.filters[rows] = filters
@@ -140,11 +131,11 @@ def num_columns(needed: float) -> int:
     return 16 * math.ceil(needed / 16)
 
 
-def int_settings(request: Request) -> tuple[int, ...]:
+def int_params(request: Request) -> tuple[int, ...]:
     return request.row, request.prompt_len, len(request.token_ids), as_int64(request.seed)
 
 
-def float_settings(request: Request, vocab_size: int) -> tuple[float, ...]:
+def float_params(request: Request, vocab_size: int) -> tuple[float, ...]:
     params = request.params
     top_k = params.top_k if 0 < params.top_k < vocab_size else 0
     filters = (params.min_p, top_k, params.top_p)

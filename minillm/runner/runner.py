@@ -12,7 +12,6 @@ from torch import Tensor
 
 from minillm.engine import Chunk, Plan
 from minillm.engine.interfaces import ChunkResult, Constrain
-from minillm.model.updates import copy_weights
 from minillm.runner.cohorts import Cohort, Cohorts
 from minillm.runner.graphs import Graphs
 from minillm.runner.logprobs import (
@@ -52,6 +51,7 @@ class Runner:
         before_step: Callable[[Plan], None] | None,
         constrain: Constrain | None = None,
     ) -> "Launched":
+        """A plain step has neither callback. They are for drafts and for constraints."""
         step = self.step
         with named_range("prepare"):
             step.state.update(plan, step.ops)
@@ -78,6 +78,7 @@ class Runner:
         )
 
     # Tensor parallelism overrides the next six, since there the model is on several ranks.
+    # A step calls only `run`. The four after it are for minillm.training.
 
     def run(
         self, chunks: list[Chunk], cohorts: list[Cohort], edit: Edit | None
@@ -88,7 +89,7 @@ class Runner:
         return self.step.model.named_weights[name][0].shape
 
     def copy_weights(self, weights: Mapping[str, Tensor]) -> None:
-        copy_weights(self.step.model, weights)
+        self.step.model.copy_weights(weights)
 
     def sleep(self) -> None:
         self.graphs.sleep()
@@ -124,7 +125,7 @@ class Launched:
             with named_range("wait"):
                 self.done.synchronize()
         all_token_ids = self.sampled.token_ids.tolist()
-        faults = self.sampled.faults.any(dim=1).tolist()
+        faults = self.sampled.faults.any(dim=1).tolist()  # for each token: were its logits NaN?
         has_faults = any(faults)
         all_logprobs = iter(read_logprobs(self.logprobs))
         all_prompt_logprobs = iter(read_logprobs(self.prompt_logprobs))
@@ -133,7 +134,7 @@ class Launched:
         for chunk in self.chunks:
             num_sampled = len(chunk.sampled)
             token_ids = all_token_ids[start : start + num_sampled]
-            if num_sampled > 1:
+            if num_sampled > 1:  # it verified drafts, and has -1 for those after a rejected one
                 token_ids = [token_id for token_id in token_ids if token_id >= 0]
             is_finite = not (has_faults and any(faults[start : start + len(token_ids)]))
             start += num_sampled

@@ -16,7 +16,7 @@ from minillm.ops import Ops
 from minillm.ops.attention import Batch, KVCache
 from minillm.runner.rows import RequestRows
 
-# The host's chance to change a batch's scores [logits, vocabulary], in place.
+# For constraints: the host's chance to change a batch's scores [logits, vocabulary], in place.
 Edit = Callable[[Batch, Tensor], None]
 
 
@@ -33,6 +33,8 @@ class Sampled(NamedTuple):
 
 @dataclass
 class Step:
+    """A model with all that it reads and writes. This one object computes every step."""
+
     model: Decoder
     ops: Ops
     caches: list[KVCache]
@@ -99,7 +101,7 @@ class Step:
         )
 
     def renew_caches(self, device: torch.device) -> None:
-        """Replace them with unwritten ones of the same shape."""
+        """Replace them with unwritten ones of the same shape, for sleeping and waking up."""
         for layer, cache in enumerate(self.caches):
             keys, values = cache.keys.new_empty((2, *cache.keys.shape), device=device)
             self.caches[layer] = cache._replace(keys=keys, values=values)

@@ -7,7 +7,7 @@ from typing import Any
 
 from minillm.engine import Limits, Plan, Request, Scheduler
 from minillm.runner.graphs import Graphs
-from minillm.runner.rows import RequestRows
+from minillm.runner.rows import Patch, RequestRows
 from minillm.runner.shapes import PREFILL_TOKENS, decode_shapes
 from minillm.runner.step import Step
 from minillm.speculation.ahead import Copying
@@ -51,7 +51,7 @@ class Drafter:
         return self._checked(self.proposer.propose(request.token_ids, limit), limit)
 
     def before_step(self, plan: Plan) -> None:
-        self.state.write_drafts(plan)
+        self._write_drafts(plan)
         self.proposer.before_step(plan)
 
     def sleep(self) -> None:
@@ -65,6 +65,12 @@ class Drafter:
 
     def close(self) -> None:
         self.proposer.close()
+
+    def _write_drafts(self, plan: Plan) -> None:
+        """They go after their row's tokens, where the step reads them like any others."""
+        drafting = [chunk.request for chunk in plan.chunks if chunk.request.drafts]
+        patches = [Patch(each.row, len(each.token_ids), each.drafts) for each in drafting]
+        self.state.write(self.state.tokens, patches)
 
     def _checked(self, guess: Any, limit: int) -> list[int]:
         """An id outside the vocabulary would crash the device, far from its cause."""

@@ -164,8 +164,8 @@ def test_the_real_model_answers_the_same_alone_in_a_batch_and_when_scored():
 @pytest.mark.parametrize("family", ["qwen2", "qwen3"])
 def test_its_kernels_compute_the_model(family, monkeypatch):
     """The interpreter runs them too, though it promises nothing about the order of its sums."""
-    monkeypatch.setattr("minillm.settings.why_not_invariant", lambda *_: None)
-    monkeypatch.setattr("minillm.settings.why_attention_varies", lambda *_: None)
+    monkeypatch.setattr("minillm.invariance.why_not_invariant", lambda *_: None)
+    monkeypatch.setattr("minillm.invariance.why_attention_varies", lambda *_: None)
     kernels = {"kernels": "triton", "attention_backend": "triton", "batch_invariant": True}
     logprobs = []
     for options in (kernels | {"dtype": "float16"}, {}):

@@ -27,6 +27,7 @@ ENDLESS = SamplingParams(max_tokens=1000, ignore_eos=True)
 WAS_KILLED = "exited with status 15" if ON_WINDOWS else "was ended by signal 9"
 SCRIPT_WITH_NO_GUARD = """
 import sys, time
+import torch._dynamo  # Only some installations load it anyway. See status_after_ctrl_c.
 from minillm import LLM, SamplingParams
 
 llm = LLM(sys.argv[1], device="cpu", tensor_parallel_size=2, skip_tokenizer_init=True)
@@ -46,6 +47,14 @@ if os.fork() == 0:
 assert os.wait()[1] == 0
 assert llm.generate([3, 4, 5], use_tqdm=False)[0].finished
 """
+
+
+@pytest.fixture
+def hears_ctrl_c():
+    """A shell's background job ignores SIGINT, and so would each script that it starts."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 def listening(processes):
@@ -129,7 +138,7 @@ def test_a_fault_in_a_workers_slice_is_an_error_at_the_start(tmp_path):
     assert set(psutil.Process().children()) <= children
 
 
-def test_after_ctrl_c_in_mid_step_the_ranks_go_on():
+def test_after_ctrl_c_in_mid_step_the_ranks_go_on(hears_ctrl_c):
     caller = os.getpid()
     countdown = iter(range(6, -1000, -1))
 
@@ -147,6 +156,23 @@ def test_after_ctrl_c_in_mid_step_the_ranks_go_on():
         assert output == complete(llm, ids(9), greedy())
 
 
+def test_ctrl_c_just_as_a_worker_is_started_leaves_no_worker(hears_ctrl_c, monkeypatch):
+    started = []
+
+    def start_and_interrupt(*arguments, **options):
+        started.append(start_python(*arguments, **options))
+        signal.raise_signal(signal.SIGINT)
+        return started[-1]
+
+    monkeypatch.setattr("minillm.parallel.processes.start_python", start_and_interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        make_ranks(2, device="cpu")
+    [worker] = started
+    has_ended = worker.poll() is not None
+    worker.kill()
+    assert has_ended
+
+
 @pytest.mark.parametrize(
     ("state", "ending"),
     [
@@ -158,7 +184,7 @@ def test_after_ctrl_c_in_mid_step_the_ranks_go_on():
         ("idle", "SIGKILL"),
     ],
 )
-def test_however_a_script_ends_its_workers_do(state, ending, tmp_path):
+def test_however_a_script_ends_its_workers_do(state, ending, tmp_path, hears_ctrl_c):
     script = tmp_path / "script.py"
     script.write_text(SCRIPT_WITH_NO_GUARD, encoding="utf-8")
     with start_python(
@@ -184,12 +210,22 @@ def test_however_a_script_ends_its_workers_do(state, ending, tmp_path):
             status = 1
         else:
             os.killpg(process.pid, signal.Signals[ending])  # as a terminal sends it
-            status = -signal.Signals[ending]
-        _, errors = process.communicate(timeout=120)
+            status = status_after_ctrl_c() if ending == "SIGINT" else -signal.Signals[ending]
+        try:
+            _, errors = process.communicate(timeout=120)
+        finally:
+            process.kill()  # Leaving the block would wait for ever for a script that runs on.
     assert process.returncode == status
     assert errors.count("Traceback") == (ending == "SIGINT"), errors
+    assert ("KeyboardInterrupt" in errors.splitlines()) == (ending == "SIGINT"), errors
     wait_until(lambda: not is_running(worker))
     assert not list(tmp_path.glob("minillm-ranks-*"))
+
+
+def status_after_ctrl_c():
+    """Of a script with no workers. The exit handler of torch._dynamo can turn -2 into 1."""
+    with start_python(["-c", "import torch._dynamo; raise KeyboardInterrupt"]) as process:
+        return process.wait()
 
 
 def test_a_workers_own_trouble_with_its_backend_is_told():

@@ -7,15 +7,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from minillm.engine.engine import Engine
 from minillm.model.decoder import Decoder
 from minillm.model.loader import EMBEDDINGS, LM_HEAD
-from minillm.model.weights import is_finite
+from minillm.model.weights import NamedWeights, is_finite
 from minillm.model.wrappers import is_for_images, text_name
+from minillm.runner.runner import Runner
+from minillm.training.device import wait_for_device
 from minillm.validation import refuse
 
-NamedWeights = Iterable[tuple[str, Tensor]] | Mapping[str, Tensor]
 ShapeOf = Callable[[str], tuple[int, ...]]  # of a weight in the checkpoint, by its name
 WANTED = "(name, tensor) pairs, such as model.named_parameters()"
+
+
+def load_weights(engine: Engine[Runner], given: NamedWeights) -> None:
+    runner = engine.runner
+    weights = checked_weights(runner.step.model, given, runner.weight_shape)
+
+    def copy() -> None:
+        with runner.on_device():
+            wait_for_device(runner)  # the trainer may be writing the weights on another stream
+            engine.half_loaded.update(weights)  # which stays so, if Ctrl-C cuts the copy short
+            runner.copy_weights(weights)
+            engine.half_loaded.difference_update(weights)
+            wait_for_device(runner)  # and it may write them again as soon as we return
+
+    engine.while_idle("load_weights", copy)
 
 
 def checked_weights(model: Decoder, given: NamedWeights, shape_of: ShapeOf) -> dict[str, Tensor]:
@@ -78,10 +95,3 @@ def check_weight(model: Decoder, name: str, tensor: Tensor, shape_of: ShapeOf) -
     if is_finite(extremes):
         raise ValueError(f"{name} has numbers too large for {model.dtype}")
     raise ValueError(f"{name} has NaN or infinity")
-
-
-def copy_weights(model: Decoder, weights: Mapping[str, Tensor]) -> None:
-    """In place, so that CUDA graphs, which hold the weights' addresses, stay valid."""
-    for name, tensor in weights.items():
-        for place in model.named_weights[name]:
-            place.copy_(tensor)
