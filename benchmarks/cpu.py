@@ -1,11 +1,11 @@
 """SmolLM2-135M-Instruct in float32 on a CPU, beside transformers' `generate`."""
 
 import random
-import resource
 import sys
 from functools import partial
 from typing import Any
 
+import psutil
 import torch
 
 from minillm import LLM, SamplingParams
@@ -40,6 +40,16 @@ def run_transformers(model: Any, requests: Requests) -> None:
     assert output.shape[1] == width + new
 
 
+def peak_bytes() -> int:
+    """The most memory that this process has held. Each system reports it in its own way."""
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
 def main() -> None:
     rng, record = random.Random(0), Record("cpu")
     workloads = {
@@ -51,8 +61,7 @@ def main() -> None:
     llm = LLM(DEFAULT_MODEL, device="cpu", enable_prefix_caching=False)  # repeats get no head start
     for requests in workloads.values():
         run_minillm(llm, requests)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # before the other model is loaded
-    record.add(minillm_peak_gb=peak / (1e9 if sys.platform == "darwin" else 1e9 / 1024))
+    record.add(minillm_peak_gb=peak_bytes() / 1e9)  # before the other model is loaded
 
     from transformers import AutoModelForCausalLM
 

@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import shlex
 import statistics
 import subprocess
 import sys
@@ -84,9 +85,9 @@ class Record(Report):
     """For a script in benchmarks/: prints each row, and keeps them in figures/data/NAME.json."""
 
     def __init__(self, name: str) -> None:
-        command = ["python -m", f"benchmarks.{Path(sys.argv[0]).stem}", *sys.argv[1:]]
+        command = ["python", "-m", f"benchmarks.{Path(sys.argv[0]).stem}", *sys.argv[1:]]
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        super().__init__(DATA / f"{name}.json", " ".join(command), device)
+        super().__init__(DATA / f"{name}.json", shlex.join(command), device)
 
     def add(self, **row: Any) -> None:
         super().add(**row)

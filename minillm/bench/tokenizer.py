@@ -1,5 +1,6 @@
 """The tokenizer for the workloads that make text. A shape has none, so it borrows one."""
 
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -29,15 +30,24 @@ def require_tokenizer(workload: str, model: Path, options: dict[str, Any]) -> No
 
 
 def with_tokenizer(model: Path, tokenizer: str, folder: Path) -> Path:
-    """Makes `folder` a model with this tokenizer, out of links. Every engine can load that."""
+    """Makes `folder` a model with this tokenizer. Every engine can load that."""
     source = find_tokenizer(tokenizer, option="--tokenizer")
     check_coverage(source / "tokenizer.json", model / "config.json")
     paths = [path for path in model.iterdir() if path.name not in TOKENIZER_FILES]
     paths += [path for path in source.iterdir() if path.name in TOKENIZER_FILES]
     folder.mkdir()
     for path in paths:
-        (folder / path.name).symlink_to(path.resolve())
+        link_or_copy(path, folder / path.name)
     return folder
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    """A link spares copying the weights, but Windows allows one only in Developer Mode."""
+    try:
+        target.symlink_to(source.resolve())
+    except OSError:
+        copy = shutil.copytree if source.is_dir() else shutil.copyfile
+        copy(source, target)
 
 
 def check_coverage(tokenizer_path: Path, config_path: Path) -> None:

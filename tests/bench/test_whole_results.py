@@ -5,6 +5,7 @@ import shlex
 import shutil
 import sys
 import weakref
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -17,7 +18,6 @@ from minillm.bench.workloads import GREEDY, ROLLOUTS, SCORING, TEXT, WORKLOADS, 
 from minillm.cli import main
 from minillm.course import tiny_model
 from minillm.model.config import read_config
-from tests.platforms import needs_symlinks
 
 NAMES = ["rollouts", "scoring", "text", "top5"]
 
@@ -49,7 +49,6 @@ def bench(tmp_path, monkeypatch, *flags):
     return json.loads(path.read_text(encoding="utf-8"))
 
 
-@needs_symlinks
 @pytest.mark.parametrize("engine", ["minillm", "vllm"])
 def test_a_model_borrows_a_tokenizer(tmp_path, monkeypatch, without_tokenizer, engine):
     vllm = SimpleNamespace(LLM=LLM, SamplingParams=SamplingParams, __version__="0.0.1")
@@ -61,6 +60,16 @@ def test_a_model_borrows_a_tokenizer(tmp_path, monkeypatch, without_tokenizer, e
     tokens = [row["output_tokens_per_s"] * row["seconds"] for row in saved["rows"][1:]]
     assert tokens == pytest.approx([2 * 8 * 12, 2, 2 * 12, 2 * 12], rel=0.01)
     assert shlex.join(["--tokenizer", str(tokenizer)]) in saved["command"]
+
+
+def test_a_tokenizer_is_borrowed_where_links_are_refused(tmp_path, monkeypatch, without_tokenizer):
+    def refuse(self, target):
+        raise OSError("A required privilege is not held by the client")
+
+    monkeypatch.setattr(Path, "symlink_to", refuse)
+    (without_tokenizer / "onnx").mkdir()
+    saved = bench(tmp_path, monkeypatch, "--model", without_tokenizer, "--tokenizer", tiny_model())
+    assert len(saved["rows"]) == 1 + len(NAMES)
 
 
 def test_a_model_with_a_tokenizer_needs_no_flag(tmp_path, monkeypatch):
