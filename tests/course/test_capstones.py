@@ -1,6 +1,7 @@
 """`minillm course measure`, on small workloads."""
 
 import shlex
+import traceback
 
 import pytest
 import torch
@@ -78,6 +79,21 @@ def test_rounding_to_the_nearest_saves_nothing(measure, monkeypatch):
 def test_a_wrong_file_is_named(measure, project, source, cause):
     status, output = measure(project, source)
     assert status == 2 and cause in output
+
+
+@pytest.mark.parametrize(
+    ("project", "source"),
+    [
+        ("eviction", "min([])"),
+        ("eviction", NEWEST_FIRST.replace("super().evict()", "min([])")),
+        ("rounding", NEAREST.replace("round_in_groups(weight, group_size)", "min([])")),
+    ],
+    ids=["at the top level", "in a pool", "in quantize"],
+)
+def test_a_students_own_error_keeps_its_traceback(measure, project, source):
+    with pytest.raises(RuntimeError) as raised:
+        measure(project, source)
+    assert "project.py" in "".join(traceback.format_exception(raised.value.__cause__))
 
 
 def test_a_result_must_keep_to_the_format():

@@ -2,11 +2,15 @@
 
 import re
 
+import pytest
+
 from minillm.cli import main
 from minillm.course.checkers.seeds import case_generator, case_rng, case_seed, cases_from
 from minillm.course.lessons import PACKAGE
 from minillm.course.workshop.folder import Folder
+from minillm.course.workshop.grading import grade_source
 from minillm.course.workshop.reference import reference_source
+from tests.course.test_checkers import EXERCISES, answers, file_with
 
 
 def test_no_checker_has_a_seed_of_its_own():
@@ -24,6 +28,16 @@ def test_a_seed_is_repeatable_and_ends_with_its_check():
     assert draws(1) == draws(1)
     assert not set(draws(1)) & set(draws(2**32 - 1))
     assert case_seed() == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "label", "seed"),
+    [("search", "moves low onto the pivot", 21), ("int8_product", "narrows too early", 1004)],
+)
+def test_a_fixed_case_catches_what_a_seeds_random_cases_miss(name, label, seed):
+    [exercise] = [each for each in EXERCISES if each.name == name]
+    source = file_with(exercise, answers(exercise, "WRONG")[label])
+    assert grade_source(exercise, source, seed).status == "failed"
 
 
 def test_an_answer_that_fits_only_the_students_cases_fails(tmp_path, monkeypatch, capsys):

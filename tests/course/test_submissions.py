@@ -34,6 +34,7 @@ def hand_in(request, tmp_path):
     [
         (OWN, []),
         ("model.py", []),
+        ("Ann Lee/model.py", ["report.pdf"]),
         ("My_Engine (1)/Model.PY", []),
         (f"my_engine/{OWN}", []),
         (f"week 1/my_course/{OWN}", [f"__MACOSX/week 1/my_course/{OWN}", "week 1/notes.txt"]),
@@ -51,6 +52,7 @@ def test_the_engine_is_found(hand_in, own, others):
     [
         ({f"old/{OWN}": "", f"new/{OWN}": ""}, "2 engines.*new/my_engine.*old/my_engine"),
         (dict.fromkeys(INSTALLED, ""), "no my_engine folder"),
+        ({"benchmarks/attention.py": "", "kernels/sampling.py": ""}, "no my_engine folder"),
         ({"01_naive_attention.ipynb": ""}, "has a notebook"),
         ({"work.tar.gz": ""}, "archive work.tar.gz"),
         ({"my_engine/model.py.txt": ""}, "none of the course's files"),
@@ -69,6 +71,26 @@ def test_a_broken_zip_is_named(tmp_path):
     (tmp_path / "student.zip").write_bytes(b"PK")
     with pytest.raises(Unusable, match="not a zip file"):
         read_engine(tmp_path / "student.zip")
+
+
+@pytest.mark.parametrize("damage", ["name", "data"])
+def test_a_zip_that_is_damaged_inside_is_only_that_students_problem(tmp_path, damage):
+    path = tmp_path / "student.zip"
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_LZMA) as archive:
+        archive.writestr(f"é/{OWN}", str(list(range(1000))))
+    content = path.read_bytes()
+    if damage == "name":
+        path.write_bytes(content.replace("é/".encode(), b"\xe9\xe9/"))
+    else:
+        path.write_bytes(content[:100] + bytes(40) + content[140:])
+    with pytest.raises(Unusable, match="cannot be read"):
+        read_engine(path)
+
+
+def test_a_zip_from_windows_powershell_is_read(tmp_path):
+    with zipfile.ZipFile(tmp_path / "student.zip", "w") as archive:
+        archive.writestr("my_course\\my_engine\\model.py", "own")
+    assert read_engine(tmp_path / "student.zip") == {"model.py": b"own"}
 
 
 def test_litter_and_earlier_marks_are_no_submissions(tmp_path):

@@ -111,6 +111,12 @@ def test_a_sleeping_answer_is_stopped():
     assert verdict[1:] == ("failed", "It did not finish within the time limit of 0.5 s.")
 
 
+def test_no_exercise_is_charged_for_importing_transformers():
+    files = pool_with(evict="assert 'transformers' in sys.modules")
+    [verdict] = isolation.grade_apart(files, [EXERCISES["evict"]], seed=1, timeout=60)
+    assert verdict.status == "passed", verdict.reason
+
+
 def test_a_worker_that_takes_too_much_memory_is_stopped(handed_in, monkeypatch, capsys):
     monkeypatch.setattr(isolation, "MOST_GIB", 0.01)
     assert status_of(*GRADE, "2") == 2

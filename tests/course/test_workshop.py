@@ -5,6 +5,7 @@ import json
 import re
 import sys
 from importlib import import_module
+from types import SimpleNamespace
 
 import pytest
 from IPython.core.error import UsageError
@@ -14,7 +15,7 @@ from minillm.cli import main
 from minillm.course.exercises import exercises_of
 from minillm.course.given import load_weights
 from minillm.course.lessons import LESSONS
-from minillm.course.workshop import grading, memory
+from minillm.course.workshop import command, grading, memory
 from minillm.course.workshop.assembly import uninstall
 from minillm.course.workshop.cells import save_cell
 from minillm.course.workshop.definitions import definitions_in
@@ -204,3 +205,10 @@ def test_a_bad_build_cell_is_refused_in_a_line(folder, line, cell, message):
     with pytest.raises(UsageError, match=message):
         course.open_lesson(1).build(line, cell)
     assert folder.read("model") == stub_source("model")
+
+
+@pytest.mark.parametrize(("platform", "quote"), [("linux", "'"), ("win32", '"')])
+def test_the_printed_command_suits_the_shell(folder, monkeypatch, capsys, platform, quote):
+    monkeypatch.setattr(command, "sys", SimpleNamespace(platform=platform))
+    command.start(str(folder.path))
+    assert f"jupyter lab {quote}{folder.path / '00_tour.ipynb'}{quote}\n" in capsys.readouterr().out

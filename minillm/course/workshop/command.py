@@ -24,7 +24,12 @@ def start(name: str) -> None:
         print(f"Wrote {files} to {path}, and changed nothing that was there.")
     else:
         print(f"{path} has every file of the course already. Nothing was changed.")
-    print(f"Open it with: jupyter lab {shlex.quote(str(path / LESSONS[0].notebook.name))}")
+    print(f"Open it with: jupyter lab {quoted(path / LESSONS[0].notebook.name)}")
+
+
+def quoted(path: Path) -> str:
+    """For this system's shell. Windows's cmd would take single quotes as part of the name."""
+    return f'"{path}"' if sys.platform == "win32" else shlex.quote(str(path))
 
 
 def check(names: Sequence[str], as_json: bool, seed: int) -> bool:

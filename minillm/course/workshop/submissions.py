@@ -2,7 +2,6 @@
 
 import json
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -18,8 +17,6 @@ LITTER = {"__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini"}
 OTHER_ARCHIVES = (".7z", ".bz2", ".gz", ".rar", ".tar", ".tgz", ".xz", ".zip")
 MOST_DEPTH = 6
 MOST_BYTES = 1_000_000  # the reference's longest file has about a hundredth of that
-# zipfile raises RuntimeError for a password, and for a compression that it does not know.
-READ_ERRORS = (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
 class Unusable(Exception):
@@ -55,7 +52,9 @@ def read_engine(submission: Path) -> dict[str, bytes]:
                 check_marker(cast(Entry, engine.parent) / MARKER)
             own = [each for each in children(engine) if each.name.lower() in NAMES]
             return {each.name.lower(): read(each) for each in own}
-    except READ_ERRORS as error:
+    except Unusable:
+        raise
+    except Exception as error:  # zipfile has many kinds of error, and none may stop the class
         raise Unusable(f"It cannot be read: {error}") from None
 
 
@@ -66,15 +65,27 @@ def find_engine(submission: Path, archives: ExitStack) -> Entry:
         for path in list(entries):
             if isinstance(path, Path) and path.suffix.lower() == ".zip" and path.is_file():
                 entries.remove(path)
-                inside = list(walk(zipfile.Path(archives.enter_context(zipfile.ZipFile(path)))))
+                inside = list(walk(open_zip(path, archives)))
                 engines += engines_among(inside)
                 entries += inside[1:]
+    if not engines:  # the folder may have been renamed, but a clone has several that look alike
+        candidates = [*filter(has_course_files, entries)]
+        engines = candidates if len(candidates) == 1 else []
     if len(engines) > 1:
         places = [Path(str(each)).relative_to(submission.parent).as_posix() for each in engines]
         raise Unusable(f"It has {len(places)} engines. Keep one of: {', '.join(places)}")
     if not engines:
         raise Unusable(why_no_engine(submission, [each.name.lower() for each in entries]))
     return engines[0]
+
+
+def open_zip(path: Path, archives: ExitStack) -> zipfile.Path:
+    archive = archives.enter_context(zipfile.ZipFile(path))
+    # Windows PowerShell's Compress-Archive separates folders with backslashes.
+    for member in archive.infolist():
+        member.filename = member.filename.replace("\\", "/")
+        archive.NameToInfo[member.filename] = member
+    return zipfile.Path(archive)
 
 
 def engines_among(entries: list[Entry]) -> list[Entry]:

@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 from minillm.children import parent_has_ended
+from minillm.course.checkers.common import tiny_weights
 from minillm.course.exercises import Exercise, exercises_of
 from minillm.course.lessons import find_lesson
 from minillm.course.workshop.folder import Folder, write_whole
@@ -43,6 +44,8 @@ def main() -> None:
     watchdog = threading.Thread(target=leave_with, args=[job["parent"]], daemon=True)
     watchdog.start()
     exercises = [exercises_of(find_lesson(lesson))[index] for lesson, index in job["exercises"]]
+    # The first model imports transformers, which takes longer than any exercise does.
+    tiny_weights()
     # Standard error has gone to a file so far, which an answer's prints could make huge.
     os.dup2(sys.stdout.fileno(), sys.stderr.fileno())
     own_id = os.getpid()

@@ -216,6 +216,7 @@ HINTS = {
     "measure": {"adds in float32": "float64"},
     "search": {
         "moves onto the pivot": "move `high` onto the greatest dropped score",
+        "moves low onto the pivot": "move `low` onto the least kept score",
         "always takes the middle": "adjacent float32 numbers",
         "finds the middle in float64": "keep both ends as tensors",
     },

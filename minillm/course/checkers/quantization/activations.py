@@ -20,10 +20,10 @@ def int8_product(mine: ModuleType) -> None:
         (2, 9, 33, torch.bfloat16),
     ):
         x = by_columns(uneven(num_tokens, num_inputs, dtype))
-        if dtype == torch.float16:
-            x[0] = 300 * torch.randn(num_inputs)  # its sums times its scale overflow float16
-            x[1] = 1e-4 * torch.randn(num_inputs)  # its scale times an output's underflows
         codes = torch.randint(-127, 128, (num_outputs, num_inputs), dtype=torch.int8)
+        if dtype == torch.float16:
+            x[0] = codes[0]  # its sum of squares overflows float16, also times its scale
+            x[1] = 1e-4 * torch.randn(num_inputs)  # its scale times an output's underflows
         scales = torch.empty(num_outputs, 1).uniform_(0.001, 0.01)
         x_codes, x_scales = mine.round_symmetric(x, 8)
         expected = (x_codes.double() * x_scales) @ (codes.double() * scales).T

@@ -167,6 +167,10 @@ def search(mine: ModuleType) -> None:
     adjacent = 1 + torch.arange(4) * torch.finfo(torch.float32).eps
     for top_k in (1, 2, 3, 4):
         check_search(mine, adjacent, torch.ones(4, dtype=torch.float64), top_k, hint)
+    # An end that only halves its way to the answer gets there in about 25 rounds, by rounding.
+    # If the answer is 0, where floats are densest, it takes about 150.
+    around_zero = torch.tensor([-4.0, -1.0, 0.0, 3.0])
+    check_search(mine, around_zero, torch.ones(4, dtype=torch.float64), 2, hint)
 
 
 def check_filters(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from minillm.course.setup import load as load_engine
 from minillm.course.tiny import tiny_model
-from minillm.course.workshop.capstones.project import judge, load
+from minillm.course.workshop.capstones.project import judge, keeping_tracebacks, load
 from minillm.engine import BlockPool
 from minillm.sampling_params import SamplingParams
 
@@ -68,7 +68,8 @@ def measure(file: Path | None, seed: int) -> bool:
     print(f"The baseline computes {baseline:,} of {sum(map(len, prompts)):,} prompt tokens.")
     if pool is None:
         return True
-    computed, answers = serve(pool, prompts)
+    with keeping_tracebacks():
+        computed, answers = serve(pool, prompts)
     print(f"{file} computes {computed:,}.")
     if answers != expected:
         print("Its answers differ from the baseline's, so it does not count.")

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from minillm.course.my_engine.quantization import dequantize, round_in_groups
 from minillm.course.setup import fetch_model
-from minillm.course.workshop.capstones.project import judge, load
+from minillm.course.workshop.capstones.project import judge, keeping_tracebacks, load
 
 TARGET = 0.6
 GROUP_SIZE = 32
@@ -100,7 +100,12 @@ def measure(file: Path | None, seed: int) -> bool:
     print(f"With the baseline it is {math.exp(baseline):.2f}.", flush=True)
     if quantize is None:
         return True
-    own = loss_with(lambda name: quantize(weights[name].clone(), grams.pop(name), GROUP_SIZE))
+
+    def own_method(name: str) -> Rounded:
+        with keeping_tracebacks():
+            return quantize(weights[name].clone(), grams.pop(name), GROUP_SIZE)
+
+    own = loss_with(own_method)
     print(f"With {file} it is {math.exp(own):.2f}.")
     if baseline <= exact:
         raise ValueError("the baseline costs this model nothing, so use a trained one")
