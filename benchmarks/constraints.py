@@ -20,7 +20,7 @@ from minillm.sampling_params import StructuredOutputsParams
 SHAPES = ("llama-3.1-8b", "llama-3.2-1b")
 NUM_REQUESTS = 64
 PROMPT_LEN = 32  # short, so that a prefill, which no mask slows, hides little of the cost
-REPEATS = 3
+REPEATS = 7  # the times of masks follow the host, and vary much more than the plain ones
 
 PERSON = record(
     name=text(30),

@@ -1,7 +1,7 @@
 """The perplexity of the real SmolLM2 models in each quantised form, on this machine's products.
 
 The text is that of `benchmarks.fp8_perplexity`. "int8, weights only" is the definition of int8,
-which a GPU's products compute. A CPU's round the activations too.
+which a GPU's products compute. A CPU also rounds the activations of int8, and a GPU those of FP8.
 """
 
 import argparse

@@ -105,7 +105,7 @@ def fp8_cache() -> str:
         f"Attention is {decode} times as fast in the decode under [Kernels](#kernels), and",
         f"{prefill} times in the prefill.",
         f"SmolLM2-135M's perplexity on {exact['tokens']:,} tokens of prose goes from",
-        f"{exact['perplexity']} to {rounded['perplexity']}.",
+        f"{exact['perplexity']:.2f} to {rounded['perplexity']:.2f}.",
     )
 
 

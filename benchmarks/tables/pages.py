@@ -36,6 +36,8 @@ PAGES: dict[str, Blocks] = {
         "small-engine": engines.small_engine,
         "speculation": features.speculation,
         "speculation-costs": features.speculation_costs,
+        "quantized-race": quantization.race,
+        "quantized-products": quantization.products,
         "quantized-cpu": quantization.cpu,
         "fp8-cache": features.fp8_cache,
         "kernels": kernels.kernels,

@@ -72,8 +72,8 @@ def test_links_lead_somewhere(lesson):
 def test_the_stored_run_is_whole_and_clean_and_its_figures_have_alt_text(lesson):
     for cell in cells_of(lesson):
         if cell["cell_type"] == "code":
-            # The runs that are stored from a GPU do not include the setup cell.
-            is_excused = cell["id"] == SETUP_CELL and 6 <= lesson.number <= 11
+            # These lessons' stored runs, from a GPU, do not include the setup cell.
+            is_excused = cell["id"] == SETUP_CELL and 7 <= lesson.number <= 11
             assert cell["execution_count"] is not None or is_excused
             for output in cell["outputs"]:
                 assert output["output_type"] != "error"

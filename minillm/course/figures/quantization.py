@@ -82,8 +82,8 @@ def gains(counts: Sequence[int], products: Curves, steps: Curves, context: int) 
     gain.set(ylabel="times as fast as 16 bits", ylim=(0, None), xticks=counts[: len(plain) : 2])
     style.footnote(
         fig,
-        "Calculated for Llama 3.1 8B from an H100's rates, and not measured. "
-        "W8A16 is hidden by W8A8 up to 128 tokens.",
+        "Calculated for Llama 3.1 8B from an H100's rates, and not measured.\n"
+        "W8A16 is hidden by W8A8 up to 128 tokens. From 256 on, 16 bits, W8A16 and W4A16 coincide.",
     )
 
 

@@ -197,6 +197,7 @@ def cost_of_a_schema(data: Recorded) -> None:
         columns=len(speeds),
         size=(12, 4),
         alt=f"Four bars of tokens a second for each model shape. {' '.join(descriptions)}",
+        sharex=True,
         sharey=True,
     )
     for ax, (label, repeats) in zip(axes, speeds.items(), strict=True):
@@ -205,8 +206,7 @@ def cost_of_a_schema(data: Recorded) -> None:
     axes[0].invert_yaxis()
     style.footnote(
         fig,
-        "Medians, with a tick for each run. Each panel has its own scale.\n"
-        f"minillm with random weights, {data.label}.",
+        f"Medians, with a tick for each run.\nminillm with random weights, {data.label}.",
     )
 
 
