@@ -7,6 +7,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+SHELLS = ("sh", "bash", "console")
 # So that the tests download one model.
 LARGER_MODEL = re.compile(r"SmolLM2-(360M|1\.7B)")
 
@@ -23,5 +24,9 @@ def blocks_of(page, *languages):
 
 def commands_of(page):
     """Each as its words, in the page's order."""
-    lines = "".join(blocks_of(page, "sh", "bash")).replace("\\\n", "").splitlines()
+    return commands_in("".join(blocks_of(page, *SHELLS)))
+
+
+def commands_in(script):
+    lines = script.replace("\\\n", "").splitlines()
     return [words for line in lines if (words := shlex.split(line, comments=True))]

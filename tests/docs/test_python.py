@@ -1,5 +1,7 @@
 """Every Python sample runs. A page's samples share their names, as a reader's session would."""
 
+import re
+from contextlib import closing
 from unittest.mock import patch
 
 import pytest
@@ -8,12 +10,11 @@ from transformers import AutoModelForCausalLM
 
 from minillm import LLM, SamplingParams
 from minillm.course import tiny_model
-from minillm.flags import DEFAULT_MODEL
 from minillm.model.families import FAMILIES
-from tests.docs.samples import PAGES, blocks_of
+from tests.docs.samples import PAGES, blocks_of, commands_of
 from tests.helpers import complete, greedy, ids, make_llm
 from tests.model.adapters import Q_PROJ, Adapted
-from tests.server.servers import start
+from tests.server.servers import connect, start
 from tests.text.templates import model_with_tools
 
 pytestmark = pytest.mark.real_model
@@ -57,11 +58,19 @@ def test_a_page_runs_and_its_engines_generate(page, tmp_path, monkeypatch, capsy
 def test_the_clients_of_the_real_model(capsys):
     [streaming] = blocks_of("serving.md", "python")
     parsing, _ = blocks_of("routes.md", "python")
-    with start("--served-model-name", DEFAULT_MODEL, model=DEFAULT_MODEL) as server:
+    [query] = blocks_of("serving.md", "text")
+    commands = commands_of("serving.md")
+    [[model, *flags]] = [words[2:] for words in commands if words[:2] == ["minillm", "serve"]]
+    with start("--served-model-name", model, *flags, model=model) as server:
         exec(streaming.replace(SERVER, server.url), {})
         assert capsys.readouterr().out.strip()
         names = {}
         exec(parsing.replace(SERVER, server.url), names)
+        with closing(connect(server)) as connection:
+            connection.request("GET", "/metrics")
+            metrics = connection.getresponse().read().decode()
+    [metric] = re.findall(r"vllm:\w+", query)
+    assert f"\n{metric}{{" in metrics
     assert isinstance(names["answer"].choices[0].message.parsed, names["City"])
 
 
