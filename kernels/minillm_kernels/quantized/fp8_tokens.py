@@ -18,7 +18,7 @@ from minillm_kernels.pdl import has_pdl, wait_for_inputs
 from minillm_kernels.quantized.edges import load_inputs
 
 LEAST_SCALE = tl.constexpr(1e-30)  # A token of zeros must not be divided by zero.
-# A tensor descriptor loads a tile that hangs over the edge slowly, so whole tiles are allocated.
+# Whole tiles are allocated from the start, so that `with_whole_tiles` has nothing to copy.
 PADDED_TO = 128
 
 
@@ -70,9 +70,8 @@ def round_tokens(
 ) -> tuple[Fp8Tokens, Tensor]:
     """Returns norm(x + residual) in FP8, and x + residual."""
     num_tokens, num_inputs = x.shape
-    values = x.new_empty(
-        cdiv(num_tokens, PADDED_TO) * PADDED_TO, num_inputs, dtype=torch.float8_e4m3fn
-    )
+    num_padded_tokens = cdiv(num_tokens, PADDED_TO) * PADDED_TO
+    values = x.new_empty(num_padded_tokens, num_inputs, dtype=torch.float8_e4m3fn)
     scales = x.new_empty(num_tokens, 1, dtype=torch.float32)
     residual_out = None if residual is None else x.new_empty(x.shape)
     block_k = next_power_of_2(num_inputs)

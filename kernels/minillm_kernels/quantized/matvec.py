@@ -96,7 +96,10 @@ def quantized_matvec_kernel(
         if norm_weight_ptr is not None:
             squares += x * x
             norm_weight = tl.load(norm_weight_ptr + inputs, mask=inputs < INPUTS, other=0.0)
-            x *= 1 + norm_weight.to(tl.float32) if GEMMA else norm_weight.to(tl.float32)
+            norm_weight = norm_weight.to(tl.float32)
+            if GEMMA:
+                norm_weight = 1 + norm_weight
+            x *= norm_weight
         if plane > 0 and not ONE_GROUP_A_STRIP:
             first_inputs = strip_starts + plane * WIDTH
             scales, zeros = load_group(
