@@ -9,7 +9,6 @@ import pytest
 from minillm.course.exercises import exercises_of
 from minillm.course.lessons import LESSONS
 from minillm.course.workshop.definitions import definitions_in
-from minillm.course.workshop.edition import SETUP_CELL
 from minillm.course.workshop.reference import FILES, SOLUTION, reference_source
 
 each_lesson = pytest.mark.parametrize("lesson", LESSONS, ids=lambda lesson: lesson.slug)
@@ -72,9 +71,7 @@ def test_links_lead_somewhere(lesson):
 def test_the_stored_run_is_whole_and_clean_and_its_figures_have_alt_text(lesson):
     for cell in cells_of(lesson):
         if cell["cell_type"] == "code":
-            # These lessons' stored runs, from a GPU, do not include the setup cell.
-            is_excused = cell["id"] == SETUP_CELL and 7 <= lesson.number <= 11
-            assert cell["execution_count"] is not None or is_excused
+            assert cell["execution_count"] is not None
             for output in cell["outputs"]:
                 assert output["output_type"] != "error"
                 assert output.get("name") != "stderr"
