@@ -19,17 +19,19 @@ VARIANT = ("target", "task", "proposer", "k")  # the fields that tell speculatio
 
 
 def batch_invariance() -> str:
+    """The default has a recording of its own, from the same host: the race ran on a slower one."""
     lines = []
     for row in race_rows():
         name = f"race_invariant_{row.shape}"
         invariant = timed_row(name, row.shape, row.workload)
-        if invariant is None:
+        default = timed_row(f"race_default_{row.shape}", row.shape, row.workload)
+        if invariant is None or default is None:
             continue
         starts = recorded(name).where(workload="start")
         if not all(start["options"].get("batch_invariant") for start in starts):
             raise ValueError(f"{name}.json was not recorded with batch_invariant")
-        times = [seconds(row.minillm), seconds(invariant)]
-        cost = seconds(invariant) / seconds(row.minillm)
+        times = [seconds(default), seconds(invariant)]
+        cost = seconds(invariant) / seconds(default)
         lines.append([SHAPE_NAMES[row.shape], f"`{row.workload}`", *times, cost])
     headings = ["Shape", "Workload", "Default, s", "Batch-invariant, s", "Times as long"]
     return table(headings, lines) if lines else NOT_RECORDED

@@ -164,14 +164,16 @@ def test_lesson_10_gets_the_same_workloads_for_two_shapes_on_one_card(folder):
     assert {heat.vllm for heat in heats} == {3.0}
 
 
-def test_batch_invariance_is_set_against_the_race(folder):
+def test_batch_invariance_is_set_against_the_default_on_its_own_host(folder):
     def record(**options):
         start = {"workload": "start", "options": options}
         save(folder, "race_invariant_qwen3-0.6b", [start, *timed("qwen3-0.6b", ["small"], 1.5)])
 
     assert features.batch_invariance() == NOT_RECORDED
     record(batch_invariant=True)
-    assert features.batch_invariance().endswith("| Qwen3-0.6B | `small` | 1.00 | 1.50 | 1.50 |")
+    assert features.batch_invariance() == NOT_RECORDED
+    save(folder, "race_default_qwen3-0.6b", timed("qwen3-0.6b", ["small"], 0.5))
+    assert features.batch_invariance().endswith("| Qwen3-0.6B | `small` | 0.500 | 1.50 | 3.00 |")
     record()
     with pytest.raises(ValueError, match="not recorded with batch_invariant"):
         features.batch_invariance()
