@@ -19,7 +19,11 @@ VARIANT = ("target", "task", "proposer", "k")  # the fields that tell speculatio
 
 
 def batch_invariance() -> str:
-    """The default has a recording of its own, from the same host: the race ran on a slower one."""
+    """Compare the batch-invariant times with the default's times on the same host.
+
+    The race only lists the workloads here. It ran on a slower host, so its times would hide
+    part of the cost.
+    """
     lines = []
     for row in race_rows():
         name = f"race_invariant_{row.shape}"
